@@ -1,0 +1,28 @@
+"""How hot loops are compiled: Numba, cached on disk, with the GIL released."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(function: Function) -> Function:
+    """Compile `function` on first call. Indices are not checked, and division by zero does not raise."""
+    return _compile(function)
+
+
+def inline(function: Function) -> Function:
+    """Like `kernel`, for a small helper that is compiled into each of its callers."""
+    return _compile(function, inline="always")
+
+
+def _compile(function: Function, **options: Any) -> Function:
+    options |= {"nogil": True, "error_model": "numpy"}
+    try:
+        return cast(Function, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # Neither the package's folder nor the user's cache is writable.
+        return cast(Function, numba.njit(**options)(function))

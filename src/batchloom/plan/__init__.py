@@ -1,0 +1,41 @@
+"""Lengths in, sample positions out: shuffle, mix, pack and bucket. Arrays only: no files and no torch.
+
+Saved runs depend on every integer computed here. A change that moves any sample needs a new `PLAN_VERSION`, with the
+old planner kept beside it.
+"""
+
+from batchloom.plan.layouts import Bucketed, Layout, Packed, Padded
+from batchloom.plan.mixing import Mix, Phase, epoch_mix, weighted_mix
+from batchloom.plan.permutation import derive_key, permute
+from batchloom.plan.pieces import Histogram, Overflow, PieceCounts, PieceRule
+from batchloom.plan.sequences import GroupedSequence, SampleSequence, ShuffledSequence
+from batchloom.plan.stream import Position, Stream
+from batchloom.plan.window import Placement, Planner, Window
+
+PLAN_VERSION = 1
+
+__all__ = [
+    "PLAN_VERSION",
+    "Bucketed",
+    "GroupedSequence",
+    "Histogram",
+    "Layout",
+    "Mix",
+    "Overflow",
+    "Packed",
+    "Padded",
+    "Phase",
+    "PieceCounts",
+    "PieceRule",
+    "Placement",
+    "Planner",
+    "Position",
+    "SampleSequence",
+    "ShuffledSequence",
+    "Stream",
+    "Window",
+    "derive_key",
+    "epoch_mix",
+    "permute",
+    "weighted_mix",
+]

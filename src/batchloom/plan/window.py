@@ -1,0 +1,126 @@
+"""Planning one window: draw from every source, interleave, and arrange into batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from batchloom.jit import Array, kernel
+from batchloom.plan.layouts import Arrangement, Layout
+from batchloom.plan.permutation import derive_key, shuffled_range
+from batchloom.plan.sequences import SampleSequence
+
+# The columns of a table of pieces. A window's own table ends before ROW.
+SOURCE, SAMPLE, START, LENGTH, EPOCH, ROW, COLUMN = range(7)
+
+
+class Placement(NamedTuple):
+    """One batch, planned: an int64 table with a line for each piece, in order of row and column, and its shape."""
+
+    pieces: Array
+    rows: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Window:
+    """`dropped` counts the pieces of a last batch that `drop_last` took away."""
+
+    pieces: Array
+    arrangement: Arrangement
+    layout: Layout
+    batches: int
+    dropped: int = 0
+
+    def placement(self, batch: int) -> Placement:
+        table, rows, longest = _place(self.pieces, *self.arrangement, batch)
+        return Placement(table, *self.layout.shape(rows, longest))
+
+    def without_incomplete_batch(self) -> "Window":
+        if self.batches:
+            table, rows, longest = _place(self.pieces, *self.arrangement, self.batches - 1)
+            if not self.layout.is_complete(rows, longest):
+                return Window(self.pieces, self.arrangement, self.layout, self.batches - 1, len(table))
+        return self
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Plans the window between two sets of cursors. With `seed` None nothing is shuffled."""
+
+    sequences: Sequence[SampleSequence]
+    layout: Layout
+    seed: int | None
+
+    def plan(self, starts: Sequence[int], stops: Sequence[int]) -> Window:
+        counts = np.array(stops) - np.array(starts)
+        sources = np.repeat(np.arange(len(counts)), counts)
+        # The sum of the cursors grows with every window and every pass, so it names the window.
+        name = sum(starts)
+        if self.seed is None:
+            progress = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
+            sources = sources[np.argsort(progress, kind="stable")]
+        else:
+            sources = sources[shuffled_range(len(sources), derive_key(self.seed, "interleave", name))]
+        # Each source keeps its own order, so in a layout that moves nothing, epochs follow each other cleanly.
+        slots = _slots_by_source(sources, counts)
+        pieces = np.empty((len(sources), ROW), np.int64)
+        done = 0
+        for source, (sequence, start, stop) in enumerate(zip(self.sequences, starts, stops, strict=True)):
+            if stop > start:
+                _scatter(pieces, slots[done : done + stop - start], source, *sequence.take(start, stop))
+                done += stop - start
+        return self.arrange(pieces, name)
+
+    def arrange(self, pieces: Array, name: int) -> Window:
+        """Lay out a table of pieces in the order given by the seed and `name`."""
+        if not len(pieces):
+            return Window(pieces, Arrangement(*np.zeros((3, 1), np.int64)), self.layout, 0)
+        key = None if self.seed is None else derive_key(self.seed, "arrange", name)
+        arrangement = self.layout.arrange(np.ascontiguousarray(pieces[:, LENGTH]), key)
+        return Window(pieces, arrangement, self.layout, len(arrangement.batch_starts) - 1)
+
+
+@kernel
+def _slots_by_source(sources: Array, counts: Array) -> Array:
+    """Return the stable argsort of `sources`, in linear time."""
+    following = np.zeros(len(counts), np.int64)
+    for source in range(1, len(counts)):
+        following[source] = following[source - 1] + counts[source - 1]
+    slots = np.empty(len(sources), np.int64)
+    for slot, source in enumerate(sources):
+        slots[following[source]] = slot
+        following[source] += 1
+    return slots
+
+
+@kernel
+def _scatter(
+    pieces: Array, slots: Array, source: int, samples: Array, starts: Array, lengths: Array, epochs: Array
+) -> None:
+    for draw, slot in enumerate(slots):
+        pieces[slot, SOURCE] = source
+        pieces[slot, SAMPLE] = samples[draw]
+        pieces[slot, START] = starts[draw]
+        pieces[slot, LENGTH] = lengths[draw]
+        pieces[slot, EPOCH] = epochs[draw]
+
+
+@kernel
+def _place(pieces: Array, order: Array, row_starts: Array, batch_starts: Array, batch: int) -> tuple[Array, int, int]:
+    """Return a batch's table, the number of rows it uses and its longest piece."""
+    first_row, end_row = batch_starts[batch], batch_starts[batch + 1]
+    first = row_starts[first_row]
+    table = np.empty((row_starts[end_row] - first, COLUMN + 1), np.int64)
+    longest = 0
+    for row in range(first_row, end_row):
+        column = 0
+        for item in range(row_starts[row], row_starts[row + 1]):
+            for field in range(ROW):
+                table[item - first, field] = pieces[order[item], field]
+            table[item - first, ROW] = row - first_row
+            table[item - first, COLUMN] = column
+            column += table[item - first, LENGTH]
+            longest = max(longest, table[item - first, LENGTH])
+    return table, end_row - first_row, longest
