@@ -1,0 +1,28 @@
+"""Files to records. A file is cut into chunks that any process can parse, at places that its content decides."""
+
+from batchloom.readers.chunks import Chunk, ReadOptions, Record, Rows
+from batchloom.readers.fields import MISSING, as_list, as_number, as_text, find_field, require_field, wrong_type
+from batchloom.readers.formats import Format, read_chunks, read_records
+from batchloom.readers.paths import InputFile, find_files, resolve
+from batchloom.readers.streams import read_text
+
+__all__ = [
+    "MISSING",
+    "Chunk",
+    "Format",
+    "InputFile",
+    "ReadOptions",
+    "Record",
+    "Rows",
+    "as_list",
+    "as_number",
+    "as_text",
+    "find_field",
+    "find_files",
+    "read_chunks",
+    "read_records",
+    "read_text",
+    "require_field",
+    "resolve",
+    "wrong_type",
+]

@@ -1,0 +1,62 @@
+"""What every format's reader yields."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from batchloom.errors import BadRecord, InputError
+
+MAX_RECORD_BYTES = 256 << 20
+
+Record = tuple[int, dict[str, Any] | BadRecord]
+"""A line (or row) number, from 1, and the fields found there or what is wrong with them."""
+
+
+class Chunk(Protocol):
+    """A picklable run of whole records from one file; `size` is about its bytes."""
+
+    @property
+    def size(self) -> int: ...
+
+    def records(self) -> Iterable[Record]: ...
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """`columns` are names by which a table's header is recognised; plain text goes into the field `text_field`."""
+
+    columns: tuple[str, ...] = ("text",)
+    text_field: str = "text"
+    format: str | None = None
+    documents: Literal["file", "paragraph", "line"] = "file"
+    chunk_bytes: int = 4 << 20
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Records that had to be parsed to find where they end."""
+
+    rows: list[Record]
+    size: int
+
+    def records(self) -> Iterable[Record]:
+        return self.rows
+
+
+def gather_rows(records: Iterable[tuple[Record, int]], chunk_bytes: int) -> Iterator[Rows]:
+    """Group records, each given with its size, into chunks."""
+    rows: list[Record] = []
+    size = 0
+    for record, record_size in records:
+        rows.append(record)
+        size += record_size
+        if size >= chunk_bytes:
+            yield Rows(rows, size)
+            rows, size = [], 0
+    if rows:
+        yield Rows(rows, size)
+
+
+def refuse_huge_record(size: int, location: str, line: int, remedy: str) -> None:
+    if size > MAX_RECORD_BYTES:
+        raise InputError(f"{location}, line {line}: the record is larger than {MAX_RECORD_BYTES >> 20} MiB. {remedy}.")

@@ -1,0 +1,46 @@
+"""Immutable memory-mapped shards and their manifests. `docs/architecture.md` describes the layout."""
+
+from batchloom.store.columns import ColumnFile, write_columns
+from batchloom.store.folder import Folder, open_folder
+from batchloom.store.index import write_index
+from batchloom.store.manifest import (
+    FORMAT_VERSION,
+    SPLITS,
+    AssetEntry,
+    FileEntry,
+    Manifest,
+    ShardEntry,
+    SourceEntry,
+    SourceManifest,
+    Split,
+    SplitManifest,
+)
+from batchloom.store.samples import BlockSpan, Sample, SampleTable
+from batchloom.store.shard import Shard, shard_columns
+from batchloom.store.split import StoredSplit
+from batchloom.store.store import Store
+
+__all__ = [
+    "FORMAT_VERSION",
+    "SPLITS",
+    "AssetEntry",
+    "BlockSpan",
+    "ColumnFile",
+    "FileEntry",
+    "Folder",
+    "Manifest",
+    "Sample",
+    "SampleTable",
+    "Shard",
+    "ShardEntry",
+    "SourceEntry",
+    "SourceManifest",
+    "Split",
+    "SplitManifest",
+    "Store",
+    "StoredSplit",
+    "open_folder",
+    "shard_columns",
+    "write_columns",
+    "write_index",
+]

@@ -1,0 +1,114 @@
+"""The file format of shards and indexes: named arrays, memory-mapped and verified as they are read.
+
+    magic (8 bytes) | header size (8) | JSON header | columns | page sums (4 bytes a page)
+
+The header and every column start on a page boundary. Numbers are little-endian.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow
+import xxhash
+
+from batchloom.errors import StoreError
+from batchloom.jit import Array
+from batchloom.store.pages import PAGE_BYTES, is_intact, page_sums
+
+_MAGIC = b"BLOOMCOL"
+_WRITE_BYTES = 4 << 20
+
+
+def write_columns(path: Path, columns: Mapping[str, Array], meta: Mapping[str, Any]) -> tuple[str, int]:
+    """Write a file and return its digest and size. Equal arguments give equal bytes."""
+    layout, offset = {}, 0
+    for name, values in columns.items():
+        layout[name] = [np.lib.format.dtype_to_descr(values.dtype), values.shape, offset]
+        offset += _whole_pages(values.nbytes)
+    header = json.dumps({"columns": layout, "meta": meta}, sort_keys=True).encode()
+    head = np.frombuffer(_MAGIC + len(header).to_bytes(8, "little") + header, np.uint8)
+    digest, sums, size = xxhash.xxh3_128(), [], 0
+    with open(path, "wb") as file:
+        for values in (head, *columns.values()):
+            for block in _padded_blocks(values):
+                sums.append(page_sums(block, size // PAGE_BYTES))
+                digest.update(block.data)
+                size += file.write(block.data)
+        for block in sums:
+            digest.update(block.data)
+            size += file.write(block.data)
+    return digest.hexdigest(), size
+
+
+def _whole_pages(size: int) -> int:
+    return -(-size // PAGE_BYTES) * PAGE_BYTES
+
+
+def _padded_blocks(values: Array) -> Iterator[Array]:
+    data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    for start in range(0, len(data), _WRITE_BYTES):
+        part = data[start : start + _WRITE_BYTES]
+        block = np.zeros(_whole_pages(len(part)), np.uint8)
+        block[: len(part)] = part
+        yield block
+
+
+class ColumnFile:
+    """An open file of columns. It holds no file descriptor, so thousands can be open at once.
+
+    `address` and `sums_address` are for compiled readers, and are valid while this object lives.
+    """
+
+    def __init__(self, path: str, size: int | None = None) -> None:
+        self.path = path
+        try:
+            with pyarrow.memory_map(path) as file:  # Unlike Python's own map, this one outlives its descriptor.
+                self._buffer = file.read_buffer()
+        except FileNotFoundError as error:
+            raise StoreError(f"{path} is missing from the store. Run `batchloom build` to write it again.") from error
+        self._bytes = np.frombuffer(self._buffer, np.uint8)
+        pages, excess = divmod(len(self._bytes), PAGE_BYTES + 4)
+        if excess or not pages or size not in (None, len(self._bytes)):
+            raise self.damaged()
+        self.address = int(self._buffer.address)
+        self.sums_address = self.address + pages * PAGE_BYTES
+        header_size = int.from_bytes(self._verified(8, 16).tobytes(), "little")
+        header = json.loads(self._verified(16, 16 + header_size).tobytes())
+        self.meta: dict[str, Any] = header["meta"]
+        self._columns = {
+            name: (np.lib.format.descr_to_dtype(descr), tuple(shape), _whole_pages(16 + header_size) + offset)
+            for name, (descr, shape, offset) in header["columns"].items()
+        }
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._columns)
+
+    def extent(self, name: str) -> tuple[int, int]:
+        """Return where a column starts in the file, and the size of its elements in bytes."""
+        dtype, _, offset = self._columns[name]
+        return offset, dtype.itemsize
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Array:
+        """Return rows [start, stop) of a column, verified, as a read-only view."""
+        dtype, shape, offset = self._columns[name]
+        start, stop, _ = slice(start, stop).indices(shape[0])
+        row_bytes = dtype.itemsize * math.prod(shape[1:])
+        data = self._verified(offset + start * row_bytes, offset + stop * row_bytes)
+        return data.view(dtype).reshape(stop - start, *shape[1:])
+
+    def _verified(self, start: int, stop: int) -> Array:
+        if stop > self.sums_address - self.address or not is_intact(self.address, self.sums_address, start, stop):
+            raise self.damaged()
+        view = self._bytes[start:stop]
+        view.flags.writeable = False
+        return view
+
+    def damaged(self) -> StoreError:
+        return StoreError(
+            f"{self.path} is truncated or damaged. Run `batchloom verify`, then `batchloom build` to mend it."
+        )

@@ -1,0 +1,48 @@
+"""A checksum for every 256 bytes of a file, so that each read is verified at a cost in proportion to the read.
+
+A page's sum is its 32-bit words, each times a different odd number, plus a term for its place. A change within one word
+is always found, and so is a page of zeros where there was data. Whole files have a stronger digest in the manifest.
+"""
+
+import numpy as np
+
+from batchloom.jit import Array, inline, kernel
+from batchloom.store.memory import prefetch, read_u32
+
+PAGE_BYTES = 256
+_FACTORS = ((2 * np.arange(PAGE_BYTES // 4, dtype=np.uint64) + 1) ** 3 * 0x9E3779B1).astype(np.uint32)
+
+
+@kernel
+def _page_sum(address: int, page: int) -> int:
+    total = np.uint32(page * 0x85EBCA6B + 1)
+    for word in range(PAGE_BYTES // 4):
+        total = np.uint32(total + np.uint32(read_u32(address, word)) * _FACTORS[word])
+    return np.int64(total)  # type: ignore[return-value]
+
+
+@kernel
+def page_sums(data: Array, first_page: int) -> Array:
+    """Return the sums of `data`: contiguous bytes, a whole number of pages, which start at page `first_page`."""
+    sums = np.empty(len(data) // PAGE_BYTES, np.uint32)
+    for page in range(len(sums)):
+        sums[page] = _page_sum(int(data.ctypes.data) + page * PAGE_BYTES, first_page + page)
+    return sums
+
+
+@kernel
+def is_intact(file: int, sums: int, start: int, stop: int) -> bool:
+    """Return whether bytes [start, stop) of the file mapped at address `file` match the sums at address `sums`."""
+    intact = True
+    for page in range(start // PAGE_BYTES, (stop + PAGE_BYTES - 1) // PAGE_BYTES):
+        intact &= _page_sum(file + page * PAGE_BYTES, page) == read_u32(sums, page)
+    return intact
+
+
+@inline
+def prefetch_page(file: int, sums: int, start: int) -> None:
+    """Start loading what `is_intact` will need for the page that holds byte `start`."""
+    page = start // PAGE_BYTES
+    prefetch(sums + 4 * page)
+    for line in range(0, PAGE_BYTES, 64):
+        prefetch(file + page * PAGE_BYTES + line)

@@ -1,0 +1,149 @@
+"""One interface over every kind of tokenizer."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchloom.errors import TokenizerError, UsageError
+from batchloom.files import StrPath, write_atomic
+from batchloom.tokenizer.backend import AddedToken, Backend, Encoded, Spans
+from batchloom.tokenizer.loading import load_files
+from batchloom.tokenizer.markup import Markup
+
+# A bare tokenizer.json does not say which token ends a document; these are the customary ones, likeliest first.
+_USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "[SEP]", "<|im_end|>")
+
+
+class Tokenizer:
+    """Text to ids and back. Make one with `Tokenizer.load`.
+
+    `roles` names the tokens that have a job (`eos_token`, `pad_token`, ...), and `chat_template` is Jinja source, a
+    mapping of several by name, or None.
+    """
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self._backend: Backend
+        if "tokenizer.json" in files:
+            from batchloom.tokenizer.library import LibraryBackend
+
+            self._backend, defaults = LibraryBackend(files["tokenizer.json"]), {}
+        else:
+            from batchloom.tokenizer.spm import SentencePieceBackend
+
+            backend = SentencePieceBackend(files["tokenizer.model"], files.get("added_tokens.json", b"[]"))
+            self._backend, defaults = backend, backend.roles()
+        config = json.loads(files.get("tokenizer_config.json", b"{}"))
+        self.roles: dict[str, str] = defaults | _roles_in(config)
+        if "eos_token" not in self.roles:
+            added = {token.content for token in self.added_tokens}
+            if usual := next((token for token in _USUAL_EOS if token in added), None):
+                self.roles["eos_token"] = usual
+        template = files.get("chat_template.jinja", b"").decode() or config.get("chat_template")
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}
+        self.chat_template: str | dict[str, str] | None = template
+
+    @classmethod
+    def load(cls, name_or_path: StrPath) -> "Tokenizer":
+        """Load `bytes`, a hub name or folder (as transformers reads it), a tokenizer.json or a SentencePiece model."""
+        files = load_files(os.fspath(name_or_path))
+        try:
+            return cls(files)
+        except (TokenizerError, ValueError) as error:
+            raise TokenizerError(f"{name_or_path}: {error}") from error
+
+    def encode(self, text: str) -> list[int]:
+        """Return the ids of plain text: no markers are added, and text that spells an added token stays text."""
+        return self.encode_flat([text]).ids.tolist()  # type: ignore[no-any-return]
+
+    def encode_batch(self, texts: Iterable[str]) -> list[list[int]]:
+        encoded = self.encode_flat(list(texts))
+        return [ids.tolist() for ids in np.split(encoded.ids, np.cumsum(encoded.lengths))[:-1]]
+
+    def encode_flat(self, texts: Sequence[str]) -> Encoded:
+        """Like `encode_batch`, as one array of ids and one of lengths."""
+        return self._backend.encode(texts)
+
+    def encode_marked(self, text: str) -> Spans:
+        """Encode text in which added tokens count as tokens, except where `markup.protect` has been applied."""
+        return self.markup.encode(text, self._backend)
+
+    def decode(self, ids: Any, *, skip_special_tokens: bool = False) -> str:
+        """Return the text of a list, array or tensor of ids."""
+        values = np.asarray(ids.tolist() if hasattr(ids, "tolist") else list(ids), np.int64).reshape(-1)
+        outside = values[(values < 0) | (values >= self.vocab_size)]
+        if len(outside):
+            raise UsageError(
+                f"The id {outside[0]} is outside this vocabulary of {self.vocab_size}. Filter it out first."
+            )
+        if skip_special_tokens:
+            values = values[~np.isin(values, [token.id for token in self.added_tokens if token.special])]
+        return self._backend.decode(values.tolist())
+
+    @cached_property
+    def vocab(self) -> dict[str, int]:
+        """Every token's id, added tokens included."""
+        return self._backend.vocabulary()
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """The highest id plus one."""
+        return max(self.vocab.values()) + 1
+
+    @property
+    def added_tokens(self) -> list[AddedToken]:
+        return self._backend.added_tokens
+
+    @cached_property
+    def markup(self) -> Markup:
+        return Markup(self.added_tokens)
+
+    def add_tokens(self, tokens: Iterable[str], *, special: bool = True) -> list[int]:
+        """Add, in order, those of `tokens` that are not added tokens yet, and return the ids of all."""
+        tokens, known = list(tokens), {token.content for token in self.added_tokens}
+        self._backend.add_tokens([token for token in dict.fromkeys(tokens) if token not in known], special=special)
+        for name in ("vocab", "vocab_size", "markup"):
+            self.__dict__.pop(name, None)
+        return [self.vocab[token] for token in tokens]
+
+    @property
+    def eos_id(self) -> int | None:
+        return self.vocab.get(self.roles.get("eos_token", ""))
+
+    @property
+    def pad_id(self) -> int:
+        """The padding token's id, else the end-of-sequence token's, else 0."""
+        return self.vocab.get(self.roles.get("pad_token", ""), self.eos_id or 0)
+
+    def markers(self) -> tuple[list[int], list[int]]:
+        """Return the ids that the tokenizer's own rules put before and after a text, such as BOS."""
+        return self._backend.markers()
+
+    def files(self) -> dict[str, bytes]:
+        """Return the whole tokenizer as file contents by name; `Tokenizer(files)` restores it."""
+        template: Any = self.chat_template
+        if isinstance(template, dict):
+            template = [{"name": name, "template": source} for name, source in template.items()]
+        config = {**self.roles, "chat_template": template, "tokenizer_class": "PreTrainedTokenizerFast"}
+        return self._backend.files() | {"tokenizer_config.json": json.dumps(config, indent=1, sort_keys=True).encode()}
+
+    def save(self, folder: StrPath) -> None:
+        """Write a folder that `Tokenizer.load` reads; so does transformers, unless this is a SentencePiece model."""
+        for name, content in self.files().items():
+            write_atomic(Path(folder, name), content)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.files(),)
+
+    def __repr__(self) -> str:
+        return f"Tokenizer(vocab_size={self.vocab_size})"
+
+
+def _roles_in(config: dict[str, Any]) -> dict[str, str]:
+    values = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    return {key: value for key, value in values.items() if key.endswith("_token") and isinstance(value, str)}
