@@ -1,0 +1,7 @@
+"""A recipe's `codec`."""
+
+from batchloom.options import Options
+
+
+class CodecOptions(Options):
+    pass

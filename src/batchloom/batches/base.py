@@ -1,0 +1,112 @@
+"""What batches of every kind share."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+
+from batchloom.builder import Built
+from batchloom.jit import Array
+from batchloom.kinds import SourceOptions
+from batchloom.plan import Placement, Position
+from batchloom.store import Split, StoredSplit
+
+if TYPE_CHECKING:
+    from batchloom.batches.gather import Located
+
+
+@dataclass(frozen=True)
+class SampleRef:
+    """A sample, or a piece of one, in a batch.
+
+    `index` is its record's place in the source's files and `part` says which of the record's samples it is. The piece
+    begins at token `start` of the sample, and is there for the source's epoch number `epoch`.
+    """
+
+    source: str
+    index: int
+    part: int
+    start: int
+    length: int
+    row: int
+    column: int
+    epoch: int
+
+
+@dataclass(eq=False, kw_only=True)
+class BaseBatch:
+    """`index` is the batch's place in pass `epoch` of the global stream, and None for a filler.
+
+    `pieces` is the table behind `samples`, with the columns of `batches.gather`.
+    """
+
+    pieces: Array = field(repr=False)
+    source_names: tuple[str, ...] = field(repr=False)
+    index: int | None = None
+    epoch: int = 0
+    following: Position | None = field(default=None, repr=False)
+    """Where the loader stands once this batch has been used."""
+
+    @cached_property
+    def samples(self) -> list[SampleRef]:
+        return [
+            SampleRef(self.source_names[source], record, part, start, length, row, column, epoch)
+            for source, _, start, length, epoch, row, column, record, part, *_ in self.pieces.tolist()
+        ]
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Self:
+        """Return a batch whose tensors are on `device`."""
+        return self._map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        return self._map_tensors(torch.Tensor.pin_memory)
+
+    def _map_tensors(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        moved: dict[int, torch.Tensor] = {}
+
+        def convert(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                if id(value) not in moved:
+                    moved[id(value)] = function(value)
+                return moved[id(value)]
+            return {key: convert(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+        batch = copy.copy(self)
+        vars(batch).update(convert(vars(self)))
+        return batch
+
+
+@dataclass(frozen=True)
+class BatchSource:
+    """A source as a collator sees it. `by_length` says how the plan names its samples; `slack` is its piece rule's."""
+
+    name: str
+    options: SourceOptions
+    stored: StoredSplit
+    by_length: bool
+    slack: int = 0
+
+
+class Collator(ABC):
+    """Makes the batches of one family of kinds. Several threads may call it at once.
+
+    An empty placement asks for a filler. A batch must depend on the placement, the recipe and the store alone.
+    """
+
+    def __init__(self, built: Built, sources: Sequence[BatchSource], split: Split) -> None:
+        from batchloom.batches.gather import ShardMap
+
+        self.built, self.sources, self.split = built, sources, split
+        self.source_names = tuple(source.name for source in sources)
+        self.shards = ShardMap(sources)
+
+    def __call__(self, placement: Placement) -> BaseBatch:
+        return self.collate(self.shards.locate(placement.pieces), placement.rows, placement.length)
+
+    @abstractmethod
+    def collate(self, located: "Located", rows: int, length: int) -> BaseBatch:
+        """Return the batch of shape (rows, length) that holds these pieces."""

@@ -1,0 +1,147 @@
+"""Finding planned pieces in the shards. Every byte that is used has been checked against its page's sum."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from batchloom.blocks import BlockType
+from batchloom.jit import Array, inline, kernel
+from batchloom.plan.window import COLUMN, EPOCH, LENGTH, ROW, SAMPLE, SOURCE, START
+from batchloom.store import Sample
+from batchloom.store.memory import read_i64, read_u32
+from batchloom.store.pages import is_intact, prefetch_page
+from batchloom.store.shard import SAMPLE_ROW
+
+if TYPE_CHECKING:
+    from batchloom.batches.base import BatchSource
+
+__all__ = ["COLUMN", "EPOCH", "LENGTH", "PART", "RECORD", "ROW", "SAMPLE", "SOURCE", "START", "Located", "ShardMap"]
+
+# The columns that locating adds to a placement's table. SAMPLE becomes the sample's number in file order.
+RECORD, PART, SHARD, TOKEN, TOKEN_END, BLOCK, BLOCK_END = range(COLUMN + 1, COLUMN + 8)
+# A line for each source: where its order by length is mapped (FILE is 0 if it is not used), and its range of shards.
+FILE, SUMS, ORDER_AT, ORDER_WIDTH, FIRST_SHARD, END_SHARD = range(6)
+# A line for each shard. FILE is 0 until it is mapped, and BLOCKS_AT is 0 if each sample is one trained block.
+SAMPLES_AT, TOKENS_AT, TOKEN_WIDTH, BLOCKS_AT, FIRST_SAMPLE, FIRST_RECORD, FIRST_TYPE = range(2, 9)
+
+_FOUND, _NOT_MAPPED, _INDEX_DAMAGED, _SHARD_DAMAGED = range(4)
+_ROW_BYTES = SAMPLE_ROW.itemsize
+
+
+class Located(NamedTuple):
+    """A batch's pieces with their places in the shards, and an upper bound on the number of blocks in them."""
+
+    pieces: Array
+    blocks: int
+
+
+class ShardMap:
+    """The addresses of all shards of a loader's sources, and one list of their block types."""
+
+    def __init__(self, sources: Sequence["BatchSource"]) -> None:
+        self._sources = sources
+        self._owners = [
+            (source.stored, shard) for source in sources for shard in range(len(source.stored.manifest.shards))
+        ]
+        self.source_table = np.zeros((len(sources), END_SHARD + 1), np.int64)
+        self.shard_table = np.zeros((len(self._owners), FIRST_TYPE + 1), np.int64)
+        ids: dict[BlockType, int] = {}
+        type_ids: list[int] = []
+        number = 0
+        for line, source in zip(self.source_table, sources, strict=True):
+            stored = source.stored
+            if source.by_length:
+                line[:FIRST_SHARD] = stored.index.address, stored.index.sums_address, *stored.index.extent("order")
+            line[FIRST_SHARD:] = number, number + len(stored.manifest.shards)
+            source_ids = [ids.setdefault(block_type, len(ids)) for block_type in stored.source.block_types]
+            for entry, first_sample in zip(stored.manifest.shards, stored.shard_starts, strict=False):
+                self.shard_table[number, FIRST_SAMPLE:] = first_sample, entry.first_record, len(type_ids)
+                type_ids += [source_ids[code] for code in entry.block_types]
+                number += 1
+        self.block_types, self.type_ids = tuple(ids), np.array(type_ids, np.int64)
+
+    def locate(self, placed: Array) -> Located:
+        while True:
+            pieces, outcome, value = _locate(placed, self.source_table, self.shard_table)
+            if outcome == _FOUND:
+                return Located(pieces, value)
+            if outcome == _INDEX_DAMAGED:
+                raise self._sources[value].stored.index.damaged()
+            if outcome == _SHARD_DAMAGED:
+                raise self.damaged(value)
+            for number in np.unique(pieces[:, SHARD]).tolist():
+                self._map(number)
+
+    def sample(self, piece: Array) -> Sample:
+        """Return the whole stored sample that a located piece is from."""
+        return self._sources[int(piece[SOURCE])].stored.sample(int(piece[SAMPLE]))
+
+    def damaged(self, number: int) -> Exception:
+        stored, shard = self._owners[number]
+        return stored.shard(shard).file.damaged()
+
+    def _map(self, number: int) -> None:
+        stored, shard = self._owners[number]
+        file = stored.shard(shard).file
+        blocks_at = file.extent("blocks")[0] if "blocks" in file.names else 0
+        line = self.shard_table[number]
+        line[SUMS:FIRST_SAMPLE] = file.sums_address, file.extent("samples")[0], *file.extent("tokens"), blocks_at
+        line[FILE] = file.address  # Last: other threads take this as the sign that the line is complete.
+
+
+@inline
+def _shard_of(sample: int, first: int, end: int, shards: Array) -> int:
+    while end - first > 1:
+        middle = (first + end) // 2
+        first, end = (middle, end) if shards[middle, FIRST_SAMPLE] <= sample else (first, middle)
+    return first
+
+
+@kernel
+def _locate(placed: Array, sources: Array, shards: Array) -> tuple[Array, int, int]:
+    """Return the wider table, an outcome, and the number of blocks or of the source or shard at fault.
+
+    Each loop starts the loads that the next one needs: the pieces lie all over memory, and are waited for together.
+    """
+    pieces = np.empty((len(placed), BLOCK_END + 1), np.int64)
+    for item in range(len(placed)):
+        for field in range(COLUMN + 1):
+            pieces[item, field] = placed[item, field]
+        source = placed[item, SOURCE]
+        if sources[source, FILE]:
+            at = sources[source, ORDER_AT] + placed[item, SAMPLE] * sources[source, ORDER_WIDTH]
+            prefetch_page(sources[source, FILE], sources[source, SUMS], at)
+
+    mapped = True
+    for item in range(len(pieces)):
+        source, sample = pieces[item, SOURCE], pieces[item, SAMPLE]
+        if sources[source, FILE]:
+            file, width = sources[source, FILE], sources[source, ORDER_WIDTH]
+            at = sources[source, ORDER_AT] + sample * width
+            if not is_intact(file, sources[source, SUMS], at, at + width):
+                return pieces, _INDEX_DAMAGED, source
+            sample = read_u32(file + at, 0) if width == 4 else read_i64(file + at, 0)
+        shard = _shard_of(sample, sources[source, FIRST_SHARD], sources[source, END_SHARD], shards)
+        pieces[item, SAMPLE], pieces[item, SHARD] = sample, shard
+        mapped &= shards[shard, FILE] != 0
+        at = shards[shard, SAMPLES_AT] + (sample - shards[shard, FIRST_SAMPLE]) * _ROW_BYTES
+        prefetch_page(shards[shard, FILE], shards[shard, SUMS], at)
+    if not mapped:
+        return pieces, _NOT_MAPPED, 0
+
+    blocks = 0
+    for item in range(len(pieces)):
+        shard = pieces[item, SHARD]
+        file, sums = shards[shard, FILE], shards[shard, SUMS]
+        at = shards[shard, SAMPLES_AT] + (pieces[item, SAMPLE] - shards[shard, FIRST_SAMPLE]) * _ROW_BYTES
+        if not is_intact(file, sums, at, at + _ROW_BYTES + 16):
+            return pieces, _SHARD_DAMAGED, shard
+        row = file + at
+        pieces[item, TOKEN], pieces[item, TOKEN_END] = read_i64(row, 0), read_i64(row + _ROW_BYTES, 0)
+        pieces[item, BLOCK], pieces[item, BLOCK_END] = read_i64(row, 1), read_i64(row + _ROW_BYTES, 1)
+        pieces[item, RECORD], pieces[item, PART] = shards[shard, FIRST_RECORD] + read_u32(row, 4), read_u32(row, 5)
+        blocks += max(1, pieces[item, BLOCK_END] - pieces[item, BLOCK])
+        first = pieces[item, TOKEN] + pieces[item, START]
+        prefetch_page(file, sums, shards[shard, TOKENS_AT] + first * shards[shard, TOKEN_WIDTH])
+    return pieces, _FOUND, blocks

@@ -1,0 +1,122 @@
+"""Handing batches to transformers models so that no sample sees another, and measuring that none does.
+
+A packed row is passed as `position_ids` alone, with the cache off. That is the one form from which transformers builds
+the right mask for every attention implementation and for sliding windows: a cache or a 2-D mask makes it ignore the
+boundaries, eager attention adds a boolean 4-D mask to the scores, and any 4-D mask replaces the sliding window.
+"""
+
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from batchloom.errors import ModelError
+
+if TYPE_CHECKING:
+    from batchloom.batches.batch import Batch
+
+_RECURRENT_LAYERS = ("linear_attention", "mamba", "hybrid", "conv", "recurrent")
+_REMEDY = "Use `batch: {layout: bucketed, max_tokens: ...}`, which has one sample a row."
+_measured: WeakKeyDictionary[Any, dict[str | None, bool]] = WeakKeyDictionary()
+
+
+def model_arguments(batch: "Batch", model: Any) -> dict[str, Any]:
+    inner = _unwrapped(model)
+    embedding = inner.get_input_embeddings()
+    size = getattr(embedding, "num_embeddings", None) or embedding.weight.shape[0]
+    if size < batch.vocab_size:
+        raise ModelError(
+            f"The model's embedding has {size} rows, and the tokenizer has {batch.vocab_size} tokens. Use the model's "
+            f"own tokenizer in the recipe, or call model.resize_token_embeddings({batch.vocab_size})."
+        )
+    tensors = {"input_ids": batch.input_ids, "labels": batch.labels}
+    if batch.attention_mask is None:
+        _require_isolation(inner, may_run=inner is model or "FullySharded" not in type(model).__name__)
+        tensors["position_ids"] = batch.position_ids
+    else:
+        # With nothing to attend to, a filler's row could give NaN.
+        tensors["attention_mask"] = batch.attention_mask if len(batch.pieces) else torch.ones_like(batch.input_ids)
+    if embedding.weight.device.type != "meta":
+        tensors = {
+            name: tensor.to(embedding.weight.device, non_blocking=tensor.is_pinned())
+            for name, tensor in tensors.items()
+        }
+    # The mean over no targets is NaN; their sum divided by one is the zero that a filler must give.
+    return {**tensors, "use_cache": False} | ({} if batch.num_targets else {"num_items_in_batch": 1})
+
+
+def check_isolation(model: Any) -> float:
+    """Return the largest difference in logits between samples packed in one row and the same samples alone.
+
+    For a model that keeps samples apart this is rounding error: in float32, below 1e-3.
+    """
+    inner = _unwrapped(model)
+    first, second, _ = _probe_samples(inner)
+    alone = torch.cat([_logits(inner, [first]), _logits(inner, [second])])
+    return float((_logits(inner, [first, second]) - alone).abs().max())
+
+
+def _unwrapped(model: Any) -> Any:
+    """Return the transformers model inside the wrappers of DistributedDataParallel and torch.compile."""
+    while (inner := getattr(model, "_modules", {})).keys() & {"module", "_orig_mod"}:
+        model = inner.get("module", inner.get("_orig_mod"))
+    if not hasattr(model, "get_input_embeddings"):
+        raise ModelError(
+            f"{type(model).__name__} is not a transformers model. Give it the batch's tensors yourself, with "
+            "dense_mask(), flex_mask() or cu_seqlens."
+        )
+    return model
+
+
+def _require_isolation(model: Any, *, may_run: bool) -> None:
+    verdicts = _measured.setdefault(model, {})
+    attention = getattr(model.config, "_attn_implementation", None)
+    if attention not in verdicts:
+        config = model.config.get_text_config()
+        layers = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+        if any(layer.startswith(_RECURRENT_LAYERS) for layer in layers):
+            raise ModelError(
+                f"{type(model).__name__} has recurrent layers, which carry one packed sample into the next. {_REMEDY}"
+            )
+        # A sharded model cannot be run outside its training step, so for it the check above has to do.
+        whole = all(
+            type(weight.data) is torch.Tensor and weight.numel() and not weight.is_meta for weight in model.parameters()
+        )
+        verdicts[attention] = not (may_run and whole) or _is_isolated(model)
+    if not verdicts[attention]:
+        raise ModelError(
+            f"{type(model).__name__} does not keep packed samples apart: in a trial, changing one sample changed the "
+            f"next one's logits (see batchloom.check_isolation). {_REMEDY}"
+        )
+
+
+def _is_isolated(model: Any) -> bool:
+    # Two rows of one shape round alike, so even half precision can tell a leak from noise.
+    first, second, other = _probe_samples(model)
+    try:
+        one, two = (_logits(model, [before, second]) for before in (first, other))
+    except TypeError:  # It takes no `position_ids`.
+        return False
+    change = (one - two).abs().mean(dim=1)
+    tolerance = 1e-4 if model.dtype in (torch.float32, torch.float64) else 2e-2
+    return bool(change[len(first) :].mean() <= tolerance * change[: len(first)].mean())
+
+
+def _probe_samples(model: Any) -> list[torch.Tensor]:
+    weight = model.get_input_embeddings().weight
+    ids = torch.randint(weight.shape[0], (21,), generator=torch.Generator().manual_seed(0), device="cpu")
+    return list(ids.to(weight.device).split([8, 5, 8]))
+
+
+def _logits(model: Any, samples: list[torch.Tensor]) -> torch.Tensor:
+    positions = torch.cat([torch.arange(len(sample), device=sample.device) for sample in samples])
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad(), torch.autocast(positions.device.type, enabled=False):
+            output = model(input_ids=torch.cat(samples)[None], position_ids=positions[None], use_cache=False)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    logits: torch.Tensor = output[0][0].float()
+    return logits

@@ -1,0 +1,96 @@
+"""Finding what was built for a recipe, and refusing it if the recipe or its inputs have moved on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from batchloom.builder.assets import AssetPlan
+from batchloom.builder.identity import SourceInputs, source_key, source_label, stale
+from batchloom.builder.tokenizer_asset import plan_tokenizer
+from batchloom.errors import InputError, StoreError
+from batchloom.recipe import Recipe
+from batchloom.store import AssetEntry, SourceManifest, Split, Store, StoredSplit, open_folder
+from batchloom.tokenizer import Tokenizer
+
+
+def plan_assets(recipe: Recipe) -> dict[str, AssetPlan]:
+    """Return the assets that a recipe needs, in the order in which they are made."""
+    plans = {}
+    if any(source.kind == "tts" for source in recipe.sources.values()):
+        from batchloom.builder.codec_asset import plan_codec
+
+        plans["codec"] = plan_codec(recipe)
+    return plans | {"tokenizer": plan_tokenizer(recipe, list(plans.values()))}
+
+
+def find_inputs(recipe: Recipe) -> dict[str, SourceInputs]:
+    return {name: SourceInputs.find(name, options, recipe.base) for name, options in recipe.sources.items()}
+
+
+@dataclass(frozen=True)
+class Built:
+    """A recipe's part of a store: its assets, and each source's key."""
+
+    recipe: Recipe
+    store: Store
+    assets: dict[str, AssetEntry]
+    keys: dict[str, str]
+
+    @cached_property
+    def sources(self) -> dict[str, SourceManifest]:
+        return {name: self.store.source(key) for name, key in self.keys.items()}
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.asset("tokenizer"))
+
+    def asset(self, name: str) -> dict[str, bytes]:
+        return self.store.asset(self.assets[name])
+
+    def split(self, name: str, split: Split) -> StoredSplit:
+        return StoredSplit(self.store, self.keys[name], self.sources[name], split)
+
+
+def open_built(recipe: Recipe, *, check_inputs: bool = True) -> Built:
+    location, hint = recipe.store_location, recipe.build_hint
+    store = Store(open_folder(location))
+    manifest = store.manifest()
+    if manifest is None:
+        raise StoreError(f"There is no store at {location}. {hint}")
+    try:
+        inputs = find_inputs(recipe) if check_inputs else None
+    except InputError as error:
+        raise InputError(f"{error} To use the store without its inputs, pass check_inputs=False.") from error
+    assets = {}
+    for name, plan in plan_assets(recipe).items():
+        entry = manifest.assets.get(plan.label)
+        if entry is None or (inputs is not None and entry.made_from != plan.made_from(inputs)):
+            raise stale(f"the {name}, or what it is made from, has changed since the last build", location, hint)
+        assets[name] = entry
+    keys = {}
+    for name, options in recipe.sources.items():
+        built = manifest.sources.get(source_label(name, options, assets))
+        if built is None:
+            raise stale(f"source '{name}' has not been built with these options and this tokenizer", location, hint)
+        keys[name] = built.key if inputs is None else source_key(options, assets, inputs[name])
+        if inputs is not None and keys[name] != built.key and not _is_built(store, keys[name]):
+            raise stale(f"in source '{name}', {_change(store.source(built.key), inputs[name])}", location, hint)
+    return Built(recipe, store, assets, keys)
+
+
+def _is_built(store: Store, key: str) -> bool:
+    """Two recipes can share a label and differ in their inputs; the one built first is still in the store."""
+    try:
+        store.source(key)
+    except StoreError:
+        return False
+    return True
+
+
+def _change(source: SourceManifest, inputs: SourceInputs) -> str:
+    for split, entries in inputs.entries.items():
+        before = {entry.name: entry.digest for entry in source.splits[split].inputs}
+        now = {entry.name: entry.digest for entry in entries}
+        for name in sorted(before.keys() | now.keys()):
+            if before.get(name) != now.get(name):
+                return f"{name} {'is new' if name not in before else 'is gone' if name not in now else 'has changed'}"
+    return "a file that its records refer to has changed"

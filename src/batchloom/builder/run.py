@@ -1,0 +1,118 @@
+"""`build`: bring a store up to date with a recipe."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+
+from batchloom.builder.assets import Workshop
+from batchloom.builder.built import find_inputs, plan_assets
+from batchloom.builder.executors import Submit, available_cores, local_executor
+from batchloom.builder.identity import source_key, source_label
+from batchloom.builder.jobs import Task
+from batchloom.builder.source import SourceBuild
+from batchloom.builder.summary import BuildSummary, SourceSummary
+from batchloom.errors import StoreError, UsageError
+from batchloom.recipe import Recipe, RecipeLike
+from batchloom.store import AssetEntry, Manifest, SourceEntry, Store, open_folder
+from batchloom.store.manifest import NewerStoreError
+
+Progress = Callable[[str, int, int], None]
+"""Called with what is being worked on, how much of it is done, and the total as far as it is known."""
+
+# A worker takes about as long to start as this many jobs take to run.
+_JOBS_WORTH_A_POOL = 3
+
+
+def build(recipe: RecipeLike, *, workers: int | None = None, progress: Progress | None = None) -> BuildSummary:
+    """Build whatever is missing, changed or damaged. The store's bytes do not depend on `workers`.
+
+    The manifest is replaced last, so after a failure the earlier store is intact, and the next build continues from
+    the finished shards. By default a build uses all cores, unless it is too small to gain from them.
+    """
+    started, recipe = time.perf_counter(), Recipe.load(recipe)
+    if workers is not None and workers < 0:
+        raise UsageError(f"workers={workers} is negative. Give 1 or more, or leave it out to use all cores.")
+    cores, progress = available_cores() if workers is None else max(workers, 1), progress or (lambda *_: None)
+    inputs = find_inputs(recipe)
+    store = Store(open_folder(recipe.store_location))
+    with store.folder.locked():
+        manifest = _earlier_manifest(store)
+        assets: dict[str, AssetEntry] = {}
+        for name, plan in plan_assets(recipe).items():
+            entry, made_from = manifest.assets.get(plan.label), plan.made_from(inputs)
+            if (
+                not entry
+                or entry.made_from != made_from
+                or store.folder.damaged(store.asset_folder(entry.key), entry.files)
+            ):
+                files, facts = plan.make(Workshop(store, inputs, assets, cores, progress))
+                entry = store.write_asset(files, made_from=made_from, facts=facts)
+            assets[name] = manifest.assets[plan.label] = entry
+
+        keys = {name: source_key(options, assets, inputs[name]) for name, options in recipe.sources.items()}
+        builds = {
+            key: SourceBuild(
+                name, Task(store.folder.location, key, store, recipe.sources[name], assets, recipe.base), inputs[name]
+            )
+            for name, key in keys.items()
+            if not _is_intact(store, key)
+        }
+        if (
+            workers is None
+            and sum(build.input_bytes / build.job_bytes for build in builds.values()) < _JOBS_WORTH_A_POOL
+        ):
+            cores = 1
+        with local_executor(cores) as submit:
+            _run(list(builds.values()), submit, 2 * cores, progress)
+
+        for name, options in recipe.sources.items():
+            manifest.sources[source_label(name, options, assets)] = SourceEntry(name=name, key=keys[name])
+        store.publish(manifest)
+        sources = {name: SourceSummary.of(store.source(key), rebuilt=key in builds) for name, key in keys.items()}
+    return BuildSummary(store.folder.location, time.perf_counter() - started, sources)
+
+
+def _earlier_manifest(store: Store) -> Manifest:
+    try:
+        return store.manifest() or Manifest()
+    except NewerStoreError:
+        raise
+    except StoreError:  # It is only an index of what is there, and is made again.
+        return Manifest()
+
+
+def _is_intact(store: Store, key: str) -> bool:
+    try:
+        return not store.folder.damaged(store.source_folder(key), store.source(key).files())
+    except StoreError:
+        return False
+
+
+def _run(builds: Sequence[SourceBuild], submit: Submit, ahead: int, progress: Progress) -> None:
+    """Run all jobs, at most `ahead` at a time. Results are taken in order, so the first bad record is the one named."""
+    waiting: deque[tuple[Future[None] | None, Callable[[], object]]] = deque()
+
+    def settle(keep: int) -> None:
+        while len(waiting) > keep:
+            future, then = waiting.popleft()
+            if future is not None:
+                future.result()
+            then()
+
+    for build in builds:
+        total, done = max(build.input_bytes, 1), 0
+        progress(build.name, 0, total)
+        for origin in sorted(build.inputs.files, reverse=True):
+            for job in build.jobs(origin):
+                done += sum(chunk.size for _, _, chunk in job.chunks)
+                # Compressed files turn out larger than they look.
+                report = partial(progress, build.name, done, max(total, done + build.job_bytes))
+                waiting.append((None if build.is_done(job) else submit(job), report))
+                settle(ahead)
+            if origin == "validation":
+                settle(0)
+        waiting.append((None, build.finish))
+        waiting.append((None, partial(progress, build.name, max(total, done), max(total, done))))
+    settle(0)

@@ -1,0 +1,157 @@
+"""Building one source: cutting its files into jobs, and joining the jobs' receipts into its manifest."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from batchloom.blocks import BlockType
+from batchloom.builder.identity import SourceInputs
+from batchloom.builder.jobs import Job, Task
+from batchloom.errors import InputError, StoreError
+from batchloom.files import digest_files, digest_json
+from batchloom.jit import Array
+from batchloom.kinds import kind_named
+from batchloom.readers import Chunk, InputFile
+from batchloom.store import SPLITS, FileEntry, ShardEntry, SourceManifest, Split, SplitManifest, write_index
+
+_JOBS_AIMED_AT = 1024
+
+
+class SourceBuild:
+    def __init__(self, name: str, task: Task, inputs: SourceInputs) -> None:
+        self.name, self.task, self.inputs = name, task, inputs
+        self._kind = kind_named(task.options.kind)
+        self._receipts: dict[Split, list[str]] = {split: [] for split in SPLITS}
+        self.input_bytes = sum(file.size for files in inputs.files.values() for file in files)
+        least, most = self._kind.job_bytes
+        self.job_bytes = task.options.shard_bytes or min(max(least, self.input_bytes // _JOBS_AIMED_AT), most)
+
+    def jobs(self, origin: Split) -> Iterator[Job]:
+        """Yield the jobs for one of the source's file lists; those of `validation` must be finished before `train`."""
+        held_out = None
+        if origin == "train" and self._receipts["validation"]:
+            held_out = np.unique(np.concatenate([np.empty(0, np.uint64), *self._columns("validation", "hashes")]))
+        for number, chunks in enumerate(self._grouped_chunks(self.inputs.files[origin])):
+            job = Job(self.task, origin, number, chunks, held_out)
+            self._receipts[origin].append(job.receipt)
+            yield job
+
+    def _grouped_chunks(self, files: list[InputFile]) -> Iterator[list[tuple[int, InputFile, Chunk]]]:
+        group, size = [], 0
+        for number, file in enumerate(files):
+            for chunk in self._kind.chunks(self.task.options, file, self.job_bytes):
+                group.append((number, file, chunk))
+                size += chunk.size
+                # A chunk ends on a record, so a full one can be a little short of what was asked for.
+                if 4 * size >= 3 * self.job_bytes:
+                    yield group
+                    group, size = [], 0
+        if group:
+            yield group
+
+    def is_done(self, job: Job) -> bool:
+        try:
+            receipt = self.task.open(job.receipt)
+            for name in receipt.names:
+                receipt.read(name)
+        except StoreError:
+            return False
+        files = [FileEntry(**shard["file"]) for shard in receipt.meta["shards"].values()]
+        return not self.task.store.folder.damaged(self.task.store.source_folder(self.task.key), files, reread=True)
+
+    def _columns(self, split: Split, column: str) -> Iterator[Array]:
+        for name in self._all_receipts():
+            receipt = self.task.open(name)
+            if split in receipt.meta["shards"]:
+                yield receipt.read(f"{split}/{column}")
+
+    def _all_receipts(self) -> list[str]:
+        return [*self._receipts["train"], *self._receipts["validation"]]
+
+    def finish(self) -> SourceManifest:
+        """Write the indexes and then the source's manifest."""
+        task = self.task
+        if SourceInputs.find(self.name, task.options, task.base).digest != self.inputs.digest:
+            self._spoil_receipts()
+            raise InputError(f"Source '{self.name}': its files changed during the build. Run the build again.")
+        rejected: Counter[str] = Counter()
+        notes: Counter[str] = Counter()
+        shards: dict[Split, list[dict[str, Any]]] = {split: [] for split in SPLITS}
+        read = 0
+        # Records of ready-made validation files are numbered after the training ones.
+        for name in self._all_receipts():
+            meta = task.open(name).meta
+            for split, shard in meta["shards"].items():
+                shards[split].append(shard | {"first_record": read})
+            read += meta["read"]
+            rejected.update(meta["rejected"])
+            notes.update(meta["notes"])
+        if not shards["train"]:
+            raise self._empty(read, rejected)
+        codes: dict[BlockType, int] = {}
+        splits = {split: self._finish_split(split, shards[split], codes) for split in SPLITS}
+        paths = [task.store.folder.local_path(task.path(name)) for name in self._all_receipts()]
+        receipts = [
+            FileEntry(name=name, digest=digest, size=os.path.getsize(path))
+            for name, path, digest in zip(self._all_receipts(), paths, digest_files(paths), strict=True)
+        ]
+        source = SourceManifest(
+            kind=task.options.kind,
+            read=read,
+            rejected=rejected,
+            notes=notes,
+            block_types=list(codes),
+            splits=splits,
+            receipts=receipts,
+        )
+        task.store.write_source(task.key, source)
+        return source
+
+    def _spoil_receipts(self) -> None:
+        # Their shards may hold the new content under the old content's key.
+        for name in self._all_receipts():
+            with self.task.store.folder.writing(self.task.path(name)) as path:
+                path.write_bytes(b"")
+
+    def _finish_split(self, split: Split, shards: list[dict[str, Any]], codes: dict[BlockType, int]) -> SplitManifest:
+        name = f"{split}.index"
+        with self.task.store.folder.writing(self.task.path(name)) as path:
+            digest, size = write_index(path, lambda: self._columns(split, "lengths"))
+        totals = {key: sum(shard[key] for shard in shards) for key in ("samples", "tokens", "trained_tokens")}
+        content = [totals, sum(shard["token_sum"] for shard in shards)]
+        for column in ("hashes", "lengths"):
+            hasher = xxhash.xxh3_128()
+            for values in self._columns(split, column):
+                hasher.update(values.astype("<u8").data)
+            content.append(hasher.hexdigest())
+        entries = [
+            ShardEntry(
+                **shard["file"],
+                samples=shard["samples"],
+                first_record=shard["first_record"],
+                block_types=[codes.setdefault(BlockType.from_dict(item), len(codes)) for item in shard["block_types"]],
+            )
+            for shard in shards
+        ]
+        return SplitManifest(
+            **totals,
+            content=digest_json(content),
+            inputs=self.inputs.entries.get(split, self.inputs.entries["train"]),
+            index=FileEntry(name=name, digest=digest, size=size),
+            shards=entries,
+        )
+
+    def _empty(self, read: int, rejected: Counter[str]) -> InputError:
+        reasons = [f"{count} {reason}" for reason, count in rejected.most_common()]
+        if held_out := read - rejected.total():
+            reasons.append(f"{held_out} held out for validation")
+        files = self.inputs.files["train"]
+        return InputError(
+            f"Source '{self.name}' is empty: {files[0].location}{' and its other files' * (len(files) > 1)} gave no "
+            f"training samples ({read} records read{': ' * bool(reasons)}{', '.join(reasons)}). "
+            "Check the source's path, fields and filters, or remove it."
+        )

@@ -1,0 +1,54 @@
+"""The command line: parsing and printing. A command imports what it needs when it runs, so that help is quick."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from cyclopts import App
+
+from batchloom.cli.output import printable
+from batchloom.errors import BatchloomError
+
+_COMMANDS = {
+    "build": "build:build",
+    "verify": "build:verify",
+    "show": "show:show",
+}
+
+
+def make_app() -> App:
+    app = App(
+        name="batchloom",
+        help="Raw text, chats, speech and questions to training batches for PyTorch.",
+        suppress_keyboard_interrupt=False,
+    )
+    for name, place in _COMMANDS.items():
+        module, _, attribute = place.partition(":")
+        app.command(getattr(import_module(f"{__name__}.{module}"), attribute), name=name)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    handler = logging.StreamHandler()
+    logger = logging.getLogger("batchloom")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        make_app()(arguments, result_action="return_value")
+    except BatchloomError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # Whoever reads our output, `head` for instance, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        print(f"Error: {printable(str(error))}. Check the path, its rights and the free space.", file=sys.stderr)
+        return 1
+    finally:
+        logger.removeHandler(handler)
+    return 0

@@ -1,0 +1,74 @@
+"""`batchloom show`."""
+
+from itertools import groupby
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from batchloom.cli.output import JsonFlag, console, print_json, printable
+
+_COLOURS = ("cyan", "yellow", "green", "magenta", "blue", "red")
+_SHOWN_CHARACTERS = 240
+
+
+def show(
+    recipe: str,
+    /,
+    *,
+    batch: int = 0,
+    split: Literal["train", "validation"] = "train",
+    full: Annotated[bool, Parameter(negative="")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Show a batch as text: coloured by source, with trained tokens between ⟦ and ⟧.
+
+    Parameters
+    ----------
+    recipe
+        The recipe's YAML file.
+    batch
+        The batch's place in the global stream.
+    split
+        Which stream to take it from.
+    full
+        Do not shorten long stretches of text.
+    """
+    from batchloom.loader import Loader
+    from batchloom.loader.preview import preview
+
+    loader = Loader(recipe, split=split, rank=0, world_size=1)
+    described = preview(loader, loader.batch_at(batch))
+    if json:
+        print_json(described)
+    else:
+        _print_batch(described, list(loader.sources), full)
+
+
+def _print_batch(batch: dict[str, Any], sources: list[str], full: bool) -> None:
+    from rich.text import Text
+
+    out = console()
+    heading = f"Batch {batch['index']}: {len(batch['samples'])} samples"
+    if "shape" in batch:
+        rows, length = batch["shape"]
+        heading += f" in {rows} × {length} slots, {batch['fill']:.2%} full, {batch['num_targets']:,} ⟦trained⟧ tokens"
+    out.print(heading, style="bold")
+    for row, samples in groupby(batch["samples"], lambda sample: sample["row"]):
+        out.print(f"\nRow {row}", style="bold")
+        for sample in samples:
+            colour = _COLOURS[sources.index(sample["source"]) % len(_COLOURS)]
+            origin = f"{sample['source']} #{sample['index']} · {sample['file']}:{sample['line']}"
+            extent = f"{sample['start']}–{sample['start'] + sample['length']} at column {sample['column']}"
+            out.print(printable(f"  {origin} · {extent}"), style=f"bold {colour}", soft_wrap=True)
+            text = Text("    ")
+            for stretch in sample["text"]:
+                shown = printable(stretch["text"] if full else _shortened(stretch["text"])).replace("\n", "↵")
+                text.append(
+                    f"⟦{shown}⟧" if stretch["trained"] else shown, colour if stretch["trained"] else f"dim {colour}"
+                )
+            out.print(text, soft_wrap=True)
+
+
+def _shortened(text: str) -> str:
+    half = _SHOWN_CHARACTERS // 2
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} … {text[-half:]}"

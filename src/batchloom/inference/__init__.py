@@ -1,0 +1,1 @@
+"""Using trained models: transcribe, align, generate, speak, decide."""

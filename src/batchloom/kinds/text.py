@@ -1,0 +1,63 @@
+"""Kind `text`: one document a record, between the tokenizer's document markers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from batchloom.blocks import BlockType
+from batchloom.errors import TokenizerError
+from batchloom.kinds.base import Context, Kind, Parsed, Rejected, SourceOptions
+from batchloom.plan import Overflow
+from batchloom.readers import InputFile, ReadOptions, as_text, require_field
+from batchloom.store import SampleTable
+from batchloom.tokenizer import Encoded
+
+TEXT = BlockType("text", is_causal=True)
+
+
+class TextOptions(SourceOptions):
+    field_names: ClassVar = ("text",)
+
+    overflow: Overflow = "split"
+    documents: Literal["file", "paragraph", "line"] = "file"
+
+
+class TextKind(Kind[TextOptions]):
+    options_type = TextOptions
+
+    def __init__(self, options: TextOptions, context: Context) -> None:
+        super().__init__(options, context)
+        self._field = options.field("text")
+        eos = self.tokenizer.eos_id
+        if eos is None:
+            raise TokenizerError(
+                "The tokenizer has no end-of-sequence token to close documents with. "
+                "Name one in the recipe: `tokenizer: {path: ..., eos_token: ...}`."
+            )
+        self._before, after = self.tokenizer.markers()
+        self._after = after if after[-1:] == [eos] else [*after, eos]
+
+    @classmethod
+    def read_options(cls, options: TextOptions, chunk_bytes: int) -> ReadOptions:
+        return replace(super().read_options(options, chunk_bytes), documents=options.documents)
+
+    def parse(self, record: dict[str, Any], file: InputFile) -> Parsed:
+        text = as_text(require_field(record, self._field), self._field)
+        if not text:
+            raise Rejected("empty")
+        return Parsed(text.encode(), text)
+
+    def encode(self, values: Sequence[str]) -> SampleTable:
+        if self.options.special_tokens == "parse":
+            spans = [self.tokenizer.encode_marked(text) for text in values]
+            lengths = np.array([len(span.ids) for span in spans])
+            encoded = Encoded(np.concatenate([span.ids for span in spans]), lengths, sum(s.lost_bytes for s in spans))
+        else:
+            encoded = self.tokenizer.encode_flat(values)
+        self.note_lost_bytes(encoded.lost_bytes)
+        ends = np.cumsum(encoded.lengths)
+        places = np.column_stack([ends - encoded.lengths] * len(self._before) + [ends] * len(self._after))
+        tokens = np.insert(encoded.ids, places.ravel(), np.tile(self._before + self._after, len(values)))
+        return SampleTable.of_documents(tokens, encoded.lengths + places.shape[1], TEXT)

@@ -1,0 +1,257 @@
+"""The loader: one global stream of batches, dealt to the ranks in turn."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from batchloom.batches import BaseBatch, BatchSource, make_collator
+from batchloom.builder import open_built
+from batchloom.errors import EndlessError, OutOfRangeError, UsageError, suggest
+from batchloom.jit import Array
+from batchloom.loader.planning import PlannedSource, plan_sources, plan_stream
+from batchloom.loader.prefetch import prefetched
+from batchloom.loader.ranks import find_rank
+from batchloom.loader.state import describe_stream, load_state, save_state
+from batchloom.plan import PieceCounts, Placement, Position
+from batchloom.plan.window import COLUMN
+from batchloom.recipe import Recipe, RecipeLike
+from batchloom.store import SPLITS, Split
+from batchloom.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class _Step(NamedTuple):
+    placement: Placement
+    number: int | None
+    epoch: int
+    following: Position
+
+
+class Loader(IterableDataset[Any]):
+    """Iterates over this rank's batches of a built recipe, continuing from its position.
+
+    From position p, rank r of W gets batches p + r, p + r + W, and so on, whatever the number of `workers` (threads
+    that each keep `prefetch` batches ready). `pin_memory` defaults to whether there are workers and a CUDA device.
+    """
+
+    _position: Position
+
+    def __init__(
+        self,
+        recipe: RecipeLike,
+        *,
+        split: Split = "train",
+        rank: int | None = None,
+        world_size: int | None = None,
+        workers: int = 0,
+        prefetch: int = 2,
+        pin_memory: bool | None = None,
+        check_inputs: bool = True,
+    ) -> None:
+        if split not in SPLITS:
+            raise UsageError(f"There is no split '{split}'. {suggest(split, SPLITS)}")
+        if workers < 0 or prefetch < 1:
+            raise UsageError(f"workers={workers} must be 0 or more, and prefetch={prefetch} 1 or more.")
+        self.recipe, self.split = Recipe.load(recipe), split
+        self.rank, self.world_size = find_rank(rank, world_size)
+        self._workers, self._prefetch = workers, prefetch
+        self._pin_memory = (workers > 0 if pin_memory is None else pin_memory) and torch.cuda.is_available()
+        self.built = open_built(self.recipe, check_inputs=check_inputs)
+        self._open()
+        self._move_to(Position(0, 0, 0, 0))
+
+    def _open(self) -> None:
+        sources = plan_sources(self.built, self.split)
+        self.sources = {source.name: source for source in sources}
+        self._stream = plan_stream(self.recipe, sources, self.split)
+        self._description = describe_stream(self.built, sources, self.split)
+        self._collate = make_collator(
+            self.built,
+            [BatchSource(s.name, s.options, s.stored, s.sequence.by_length, s.rule.slack) for s in sources],
+            self.split,
+        )
+
+    # Iterating
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield batches to the end of the current pass, or for ever. Moving the position redirects the iterator."""
+        while True:
+            position = self._position
+            steps = self._steps(position)
+            if (worker := get_worker_info()) is not None:  # Inside a DataLoader, which takes from its workers in turn.
+                steps = islice(steps, worker.id, None, worker.num_workers)
+            batches = prefetched(self._make, steps, workers=self._workers, depth=self._workers * self._prefetch)
+            with closing(batches):
+                for batch in batches:
+                    position = self._position = batch.following
+                    self._recent_epoch = batch.epoch
+                    yield batch
+                    if position.index == 0:
+                        return
+                    if self._position is not position:
+                        break
+                else:
+                    self._position = self._next_pass(position)
+                    return
+
+    def _steps(self, start: Position) -> Iterator[_Step]:
+        stream = self._stream
+        position = stream.advance(start, 0)
+        while position is not None:
+            mine = stream.advance(position, self.rank) if self.rank else position
+            if mine is None:
+                filler = Placement(np.empty((0, COLUMN + 1), np.int64), *stream.planner.layout.shape(1, 1))
+                yield _Step(filler, None, start.epoch, self._next_pass(start))
+                break
+            placement = stream.placement(mine)
+            position = stream.advance(mine, self.world_size - self.rank)
+            yield _Step(placement, mine.index, start.epoch, position or self._next_pass(start))
+        if self.recipe.batch.drop_last and self.rank == 0 and (dropped := self._dropped_last(start.epoch)):
+            logger.warning("drop_last leaves out the last %d sample(s) of pass %d.", dropped, start.epoch)
+
+    def _make(self, step: _Step) -> Any:
+        batch = self._collate(step.placement)
+        batch.index, batch.epoch, batch.following = step.number, step.epoch, step.following
+        return batch.pin_memory() if self._pin_memory else batch
+
+    def _next_pass(self, position: Position) -> Position:
+        return Position(position.epoch + (self.split == "train"), 0, 0, 0)
+
+    def __len__(self) -> int:
+        """The number of batches that this rank gets from the whole of the current pass, fillers included."""
+        if self.is_endless:
+            raise EndlessError("A recipe with weights is endless and has no len(). Count steps, or use `epochs`.")
+        return -(-self._stream.batches(self._position.epoch) // self.world_size)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def is_endless(self) -> bool:
+        return self._stream.windows is None
+
+    def batch_at(self, index: int, *, epoch: int | None = None) -> Any:
+        """Return a batch of the global stream, leaving the position alone.
+
+        By default it is from the pass that the latest batch came from, or that the loader was last moved to.
+        """
+        epoch = self._recent_epoch if epoch is None or self.is_endless or self.split != "train" else epoch
+        position = self._stream.find(epoch, index) if index >= 0 and epoch >= 0 else None
+        if position is None:
+            end = "" if self.is_endless or epoch < 0 else f" to {self._stream.batches(epoch) - 1}"
+            raise OutOfRangeError(f"There is no batch {index} in pass {epoch}. Batches are numbered from 0{end}.")
+        placement = self._stream.placement(position)
+        return self._make(
+            _Step(placement, index, epoch, self._stream.advance(position, 1) or self._next_pass(position))
+        )
+
+    # The position
+
+    @property
+    def epoch(self) -> int:
+        """The current pass."""
+        return self._position.epoch
+
+    @property
+    def index(self) -> int:
+        """The first batch of the current pass that no rank has been handed."""
+        return self._position.index
+
+    def _move_to(self, position: Position) -> None:
+        self._position, self._recent_epoch = position, position.epoch
+        self._stream.remember(position)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of a pass, unless the loader is in it. Endless and validation streams have just one."""
+        if epoch < 0:
+            raise UsageError(f"There is no pass {epoch}. Passes are numbered from 0.")
+        if not self.is_endless and self.split == "train":
+            self._move_to(self._position if epoch == self.epoch else Position(int(epoch), 0, 0, 0))
+
+    def skip(self, batches: int) -> None:
+        """Step over this many global batches, at most to the end of the pass. Call it on every rank."""
+        if batches < 0:
+            raise UsageError(f"Cannot skip {batches} batches. To go back, load an earlier state.")
+        self._move_to(self._stream.advance(self._position, int(batches)) or self._next_pass(self._position))
+
+    def state_dict(self, *, after: BaseBatch | None = None) -> dict[str, Any]:
+        """Return the position as JSON values, the same on every rank.
+
+        A caller that reads ahead passes the last batch that it has really used.
+        """
+        position = self._position if after is None else after.following
+        if position is None:
+            raise UsageError("`after` must be a batch that a loader yielded.")
+        return save_state(self._description, self._stream, position)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a state saved on any number of ranks. Raises `StateError` for one from another stream."""
+        self._move_to(load_state(state, self._description, self._stream))
+
+    # Looking at the data
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The tokenizer that the store was built with, including any tokens that sources added."""
+        return self.built.tokenizer
+
+    def _source(self, name: str) -> PlannedSource:
+        if name not in self.sources:
+            raise UsageError(f"There is no source '{name}'. {suggest(name, self.sources)}")
+        return self.sources[name]
+
+    def lengths(self, source: str) -> Array:
+        """Return the lengths of a source's samples in this split, in file order, before any is cut or dropped."""
+        planned = self._source(source)
+        return planned.stored.lengths()[slice(None) if planned.members is None else planned.members]
+
+    def indices(self, source: str) -> Array:
+        """Return the record index of each entry of `lengths(source)`."""
+        planned = self._source(source)
+        records = map(planned.stored.records, range(len(planned.stored.manifest.shards)))
+        return np.concatenate([np.empty(0, np.int64), *records])[
+            slice(None) if planned.members is None else planned.members
+        ]
+
+    def counts(self, source: str) -> PieceCounts:
+        """Return how many of a source's samples and tokens an epoch delivers, splits, truncates and drops."""
+        return self._source(source).counts
+
+    @property
+    def dropped_last(self) -> int:
+        """The number of samples that `batch.drop_last` leaves out of the current pass."""
+        return self._dropped_last(self.epoch)
+
+    def _dropped_last(self, epoch: int) -> int:
+        windows = self._stream.windows
+        return 0 if windows is None else self._stream.window(epoch, windows - 1).dropped
+
+    def origin(self, source: str, index: int, part: int = 0) -> tuple[str, int]:
+        """Return the file and line of a sample, named as in `batch.samples`."""
+        return self._source(source).stored.origin(self._find(source, index, part))
+
+    def _find(self, source: str, index: int, part: int) -> int:
+        sample = self._source(source).stored.find(index, part)
+        if sample is None:
+            raise OutOfRangeError(
+                f"The {self.split} split of source '{source}' has no record {index} with a part {part}: "
+                "it was rejected, is in the other split or does not exist. `indices(source)` lists those that it has."
+            )
+        return sample
+
+    # A copy in another process maps the store anew.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("sources", "_stream", "_collate")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open()
+        self._stream.remember(self._position)

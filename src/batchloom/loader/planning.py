@@ -1,0 +1,151 @@
+"""From a recipe and its store to the planned stream."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchloom.builder import Built
+from batchloom.errors import RecipeError
+from batchloom.jit import Array
+from batchloom.kinds import SourceOptions
+from batchloom.plan import (
+    GroupedSequence,
+    Histogram,
+    Mix,
+    Phase,
+    PieceCounts,
+    PieceRule,
+    Planner,
+    SampleSequence,
+    ShuffledSequence,
+    Stream,
+    derive_key,
+    epoch_mix,
+    permute,
+    weighted_mix,
+)
+from batchloom.recipe import Recipe
+from batchloom.store import Split, StoredSplit
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PlannedSource:
+    """`members` are the samples that `limit` keeps, by number, or None for all; `histogram` describes them."""
+
+    name: str
+    options: SourceOptions
+    stored: StoredSplit
+    members: Array | None
+    histogram: Histogram
+    rule: PieceRule
+    counts: PieceCounts
+    sequence: SampleSequence
+
+
+def plan_sources(built: Built, split: Split) -> list[PlannedSource]:
+    """Return the sources in order of name, so that their order in the recipe has no effect."""
+    sources = [_plan_source(built.recipe, name, built.split(name, split), split) for name in sorted(built.keys)]
+    if not any(source.sequence.size for source in sources):
+        raise RecipeError(
+            "No source has validation samples that fit a row. Give a source a `validation` share or path, or raise "
+            "the share, and build again."
+        )
+    return sources
+
+
+def plan_stream(recipe: Recipe, sources: Sequence[PlannedSource], split: Split) -> Stream:
+    batch = recipe.batch
+    layout = batch.make_layout(recipe.units_per_second)
+    planner = Planner([source.sequence for source in sources], layout, _seed(recipe, split))
+    # Leaving out validation samples would change the score.
+    return Stream(planner, _mix(recipe, sources, split), drop_last=batch.drop_last and split == "train")
+
+
+def _seed(recipe: Recipe, split: Split) -> int | None:
+    """Validation has one fixed order whatever the seed: shuffled, so that its first batches are a fair sample."""
+    return None if not recipe.batch.shuffle else recipe.seed if split == "train" else 0
+
+
+def _mix(recipe: Recipe, sources: Sequence[PlannedSource], split: Split) -> Mix:
+    pieces = [source.sequence.size for source in sources]
+    window, multiple = recipe.batch.window, recipe.batch.rows if recipe.batch.layout == "padded" else 1
+    if split == "train" and recipe.is_weighted:
+        phases = [Phase([source.options.weight or 0 for source in sources])]
+        tokens = [source.counts.tokens for source in sources]
+        return weighted_mix(pieces, tokens, phases, window=window, multiple=multiple or 1)
+    epochs = [1 if split != "train" or source.options.epochs is None else source.options.epochs for source in sources]
+    mix = epoch_mix(pieces, epochs, window=window, multiple=multiple or 1)
+    if not mix.windows:
+        raise RecipeError("The sources' `epochs` are so small that they select no sample. Raise them.")
+    return mix
+
+
+def _plan_source(recipe: Recipe, name: str, stored: StoredSplit, split: Split) -> PlannedSource:
+    options, seed = recipe.sources[name], _seed(recipe, split)
+    histogram, members, ranks = stored.histogram, None, None
+    if split == "train" and options.limit is not None and options.limit < len(stored):
+        chosen = permute(np.arange(options.limit), size=len(stored), key=derive_key(recipe.seed, "limit", name))
+        ranks = np.sort(chosen)
+        members = np.sort(stored.by_length()[ranks]).astype(np.int64)
+        histogram = Histogram.of(histogram.lengths[np.searchsorted(np.cumsum(histogram.counts), ranks, side="right")])
+    limit = recipe.batch.row_limit(options.units_per_second)
+    chunk = max((item.chunk_size or 1 for item in stored.source.block_types if not item.is_causal), default=1)
+    if chunk > limit:
+        raise RecipeError(f"Source '{name}' has chunks of {chunk} tokens, and a row holds {limit}. Make rows longer.")
+    rule = PieceRule(limit, options.overflow, slack=chunk - 1)
+    counts = rule.count(histogram)
+    _check_overflow(name, options, stored, members, counts, limit, split)
+
+    key = None if seed is None else derive_key(seed, "order", name)
+    sequence: SampleSequence
+    if key is not None and recipe.batch.shuffle_shards is None:
+        sequence = ShuffledSequence(histogram, rule, key, ranks)
+    else:
+
+        def read_shard(shard: int) -> tuple[Array, Array]:
+            start, stop = stored.shard_starts[shard : shard + 2]
+            samples = (
+                np.arange(start, stop) if members is None else members[slice(*members.searchsorted([start, stop]))]
+            )
+            return samples, stored.lengths(start, stop)[samples - start]
+
+        group_size = 1 if key is None else recipe.batch.shuffle_shards or 1
+        sequence = GroupedSequence(read_shard, len(stored.manifest.shards), rule, key=key, group_size=group_size)
+    return PlannedSource(name, options, stored, members, histogram, rule, counts, sequence)
+
+
+def _check_overflow(
+    name: str,
+    options: SourceOptions,
+    stored: StoredSplit,
+    members: Array | None,
+    counts: PieceCounts,
+    limit: int,
+    split: Split,
+) -> None:
+    affected = counts.dropped_samples + counts.truncated_samples
+    if not affected:
+        return
+    unit, scale = ("seconds", options.units_per_second) if options.units_per_second else ("tokens", 1)
+    row = f"a row ({limit / scale:g} {unit})"
+    remedy = "Make rows longer, or change the source's `overflow`."
+    if options.overflow == "error":
+        lengths = stored.lengths()
+        sample = int(np.argmax(lengths > limit) if members is None else members[np.argmax(lengths[members] > limit)])
+        file, line = stored.origin(sample)
+        raise RecipeError(
+            f"Source '{name}' has {affected} sample(s) longer than {row}. The first is at {file}, line {line}, with "
+            f"{lengths[sample] / scale:g} {unit}. {remedy}"
+        )
+    if not counts.pieces and split == "train":
+        raise RecipeError(f"All {affected} samples of source '{name}' are longer than {row} and are dropped. {remedy}")
+    logger.warning(
+        "Source '%s' (%s): %d of %d samples are longer than %s and are %s, which leaves out %d %s.",
+        *(name, split, affected, counts.samples, row, "dropped" if counts.dropped_samples else "truncated"),
+        *(math.ceil((counts.dropped_tokens + counts.truncated_tokens) / scale), unit),
+    )

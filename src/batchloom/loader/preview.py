@@ -1,0 +1,43 @@
+"""A batch as people read it: each sample's origin, and its text with the trained stretches marked."""
+
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+from batchloom.batches import IGNORED, BaseBatch, Batch, SampleRef
+from batchloom.loader.loader import Loader
+
+
+def preview(loader: Loader, batch: BaseBatch) -> dict[str, Any]:
+    """Return JSON values that describe a batch. Each sample's `text` is a list of `{text, trained}`."""
+    samples = []
+    for sample in batch.samples:
+        file, line = loader.origin(sample.source, sample.index, sample.part)
+        samples.append(asdict(sample) | {"file": file, "line": line, "text": _stretches(loader, batch, sample)})
+    described: dict[str, Any] = {"index": batch.index, "epoch": batch.epoch, "samples": samples}
+    if isinstance(batch, Batch):
+        fill = sum(sample.length for sample in batch.samples) / batch.input_ids.numel()
+        described |= {"shape": list(batch.input_ids.shape), "fill": fill, "num_targets": batch.num_targets}
+    return described
+
+
+def _stretches(loader: Loader, batch: BaseBatch, sample: SampleRef) -> list[dict[str, Any]]:
+    if isinstance(batch, Batch):
+        place = sample.row, slice(sample.column, sample.column + sample.length)
+        ids, trained = batch.input_ids[place].tolist(), (batch.labels[place] != IGNORED).tolist()
+    else:
+        split = loader.sources[sample.source].stored
+        stored = split.sample(split.find(sample.index, sample.part) or 0)
+        ids, trained = stored.tokens.tolist(), [block.trained for block in stored.blocks for _ in range(block.length)]
+    stretches, start, boundary = [], 0, 0
+    for flag, run in groupby(trained):
+        boundary += len(list(run))
+        stop = max(start, boundary)
+        # A character can take several tokens; one that a boundary cuts is shown whole, on the earlier side.
+        for whole in range(stop, min(stop + 4, len(ids) + 1)):
+            if not loader.tokenizer.decode(ids[start:whole]).endswith("\ufffd"):
+                stop = whole
+                break
+        stretches.append({"text": loader.tokenizer.decode(ids[start:stop]), "trained": flag})
+        start = stop
+    return stretches

@@ -1,0 +1,6 @@
+"""The validated recipe."""
+
+from batchloom.recipe.batch import BatchOptions
+from batchloom.recipe.model import Recipe, RecipeLike
+
+__all__ = ["BatchOptions", "Recipe", "RecipeLike"]

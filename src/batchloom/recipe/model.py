@@ -1,0 +1,116 @@
+"""The recipe as a whole."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, ValidationError, model_validator
+
+from batchloom.audio.codec_options import CodecOptions
+from batchloom.errors import RecipeError, suggest
+from batchloom.files import StrPath
+from batchloom.kinds import KINDS, SourceOptions, kind_named
+from batchloom.options import OptionError, Options, PathText
+from batchloom.plan import PLAN_VERSION
+from batchloom.readers import resolve
+from batchloom.recipe.batch import BatchOptions
+from batchloom.recipe.parsing import explain, read_yaml
+from batchloom.runs.options import TrainOptions
+from batchloom.tokenizer.options import TokenizerOptions
+
+
+def _options_of_its_kind(values: Any) -> Any:
+    if not isinstance(values, Mapping):
+        return values
+    kind = values.get("kind")
+    if not isinstance(kind, str) or kind not in KINDS:
+        problem = "this key is required" if kind is None else f"unknown kind {kind!r}"
+        raise OptionError("kind", f"{problem}. {suggest(str(kind or ''), KINDS)}")
+    return kind_named(kind).options_type.model_validate(dict(values))
+
+
+Source = Annotated[SerializeAsAny[SourceOptions], BeforeValidator(_options_of_its_kind)]
+
+
+class Recipe(Options):
+    """Everything that determines the stream of batches, apart from the data. Make one with `Recipe.load`."""
+
+    tokenizer: TokenizerOptions = TokenizerOptions()
+    store: PathText = ".batchloom"
+    seed: int = 0
+    plan_version: Annotated[int, Field(ge=1, le=PLAN_VERSION)] = PLAN_VERSION
+    sources: Annotated[dict[str, Source], Field(min_length=1)]
+    batch: BatchOptions = BatchOptions(rows=8, length=2048)
+    codec: CodecOptions | None = None
+    train: TrainOptions | None = None
+
+    _base: str = PrivateAttr(default_factory=os.getcwd)
+    _location: str | None = PrivateAttr(None)
+
+    @classmethod
+    def load(cls, recipe: "RecipeLike", *, base: StrPath | None = None) -> "Recipe":
+        """Return the recipe in a YAML file or a dict. Paths start at `base`: by default the file's folder, else here."""
+        if isinstance(recipe, Recipe):
+            return recipe
+        location = text = None
+        if isinstance(recipe, Mapping):
+            values: Any = dict(recipe)
+        else:
+            location = os.fspath(recipe)
+            values, text = read_yaml(location)
+            base = base or os.path.dirname(resolve(location, os.getcwd()))
+            if not isinstance(values, dict):
+                raise RecipeError(f"{location}, line 1: a recipe is a mapping with `sources` and `batch`. Write those.")
+        try:
+            loaded = cls.model_validate(values)
+        except ValidationError as error:
+            raise explain(error, location or "The recipe", text) from None
+        loaded._base, loaded._location = resolve(os.fspath(base or "."), os.getcwd()), location
+        return loaded
+
+    @model_validator(mode="after")
+    def _check_mixture(self) -> Self:
+        sources = self.sources
+        families = {"tokens" if source.family == "blocks" else source.family: name for name, source in sources.items()}
+        if len(families) > 1 or len({source.units_per_second for source in sources.values()}) > 1:
+            names = " and ".join(f"'{name}' ({sources[name].kind})" for name in families.values())
+            raise OptionError("sources", f"{names} cannot share batches. Give each its own recipe.")
+        weighted = [name for name, source in sources.items() if source.weight is not None]
+        if weighted and any(source.epochs is not None for source in sources.values()):
+            raise OptionError("sources", "a recipe uses weights or epochs, not both. Keep one of the two.")
+        if weighted and (missing := [name for name in sources if name not in weighted]):
+            raise OptionError("sources", f"'{weighted[0]}' has a weight and '{missing[0]}' has none. Give each one.")
+        if all(0 in (source.weight, source.epochs) for source in sources.values()):
+            raise OptionError("sources", "every source has a weight or epochs of 0. Make one of them positive.")
+        self.batch.check_units(self.units_per_second)
+        return self
+
+    @property
+    def base(self) -> str:
+        """The folder at which relative paths start."""
+        return self._base
+
+    @property
+    def store_location(self) -> str:
+        return resolve(self.store, self._base)
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether the training stream mixes by weights, and so is endless."""
+        return any(source.weight is not None for source in self.sources.values())
+
+    @property
+    def units_per_second(self) -> int | None:
+        return next(iter(self.sources.values())).units_per_second
+
+    @property
+    def build_hint(self) -> str:
+        """The sentence that tells a user how to build this recipe."""
+        return f"Run `batchloom build {self._location}`." if self._location else "Call `batchloom.build(recipe)`."
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return JSON values that `Recipe.load(values, base=recipe.base)` turns back into this recipe."""
+        return self.model_dump(mode="json", exclude_unset=True, by_alias=True)
+
+
+RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]

@@ -1,0 +1,7 @@
+"""A recipe's `train`."""
+
+from batchloom.options import Options
+
+
+class TrainOptions(Options):
+    pass
