@@ -1,1 +1,6 @@
-"""Training options and checkpoints."""
+"""Training options and checkpoints. Importing this does not import torch."""
+
+from batchloom.runs.folder import Checkpoint, Run
+from batchloom.runs.options import ModelOptions, TrainOptions
+
+__all__ = ["Checkpoint", "ModelOptions", "Run", "TrainOptions"]

@@ -1,0 +1,95 @@
+"""What the ranks of a run tell each other. In a single process every call is a local one."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+Value = TypeVar("Value")
+_BUCKET_BYTES = 64 << 20
+# The other ranks wait while the first builds the store.
+_PATIENCE = timedelta(hours=6)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every rank must make the same calls in the same order."""
+
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: Value) -> list[Value]:
+        """Return every rank's value, in order of rank, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def sum(self, counters: Mapping[str, float]) -> dict[str, float]:
+        """Return the counters summed over the ranks, which need not have the same keys."""
+        totals: dict[str, float] = {}
+        for theirs in self.gather(dict(counters)):
+            add_counters(totals, theirs)
+        return totals
+
+    def sum_tensors(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Replace each tensor by its sum over the ranks."""
+        if self.size == 1:
+            return
+        buckets = list(_buckets(tensors))
+        flats = [torch.cat([tensor.reshape(-1) for tensor in bucket]) for bucket in buckets]
+        for work in [dist.all_reduce(flat, async_op=True) for flat in flats]:
+            work.wait()
+        for bucket, flat in zip(buckets, flats, strict=True):
+            for tensor, summed in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+                tensor.copy_(summed.view_as(tensor))
+
+    def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Overwrite each tensor with the first rank's."""
+        if self.size > 1:
+            for tensor in tensors:
+                shared = tensor.detach().contiguous()
+                dist.broadcast(shared, 0)
+                tensor.detach().copy_(shared)
+
+
+def add_counters(totals: dict[str, float], more: Mapping[str, float]) -> None:
+    for name, value in more.items():
+        totals[name] = totals.get(name, 0) + value
+
+
+def _buckets(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    bucket: list[torch.Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if bucket and (size >= _BUCKET_BYTES or tensor.dtype != bucket[0].dtype):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.nbytes
+    if bucket:
+        yield bucket
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Ranks]:
+    """Yield the ranks of the caller's process group, or of one that lasts for this block if torchrun started us."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    is_ours = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if is_ours:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    try:
+        yield Ranks(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Ranks()
+    finally:
+        if is_ours:
+            dist.destroy_process_group()
