@@ -1,0 +1,21 @@
+"""Samples to 16-bit WAV."""
+
+import io
+
+import numpy as np
+import soundfile
+
+from batchloom.audio.reading import to_int16
+from batchloom.files import StrPath, write_atomic
+from batchloom.jit import Array
+
+
+def wav_bytes(samples: Array, sample_rate: int) -> bytes:
+    """Return a WAV file of int16 samples, or of float ones, which are clipped at full scale."""
+    samples, buffer = np.asarray(samples), io.BytesIO()
+    soundfile.write(buffer, samples if samples.dtype == np.int16 else to_int16(samples), sample_rate, format="WAV")
+    return buffer.getvalue()
+
+
+def write_wav(path: StrPath, samples: Array, sample_rate: int) -> None:
+    write_atomic(path, wav_bytes(samples, sample_rate))

@@ -1,0 +1,93 @@
+"""Finding and reading the listings of speech datasets: manifests, LJSpeech, LibriSpeech, `metadata.csv` and Parquet."""
+
+import glob
+import logging
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from batchloom.errors import BadRecord, InputError
+from batchloom.readers import Chunk, InputFile, ReadOptions, Record, find_files, read_chunks, resolve
+from batchloom.readers.chunks import gather_rows
+from batchloom.readers.fields import fold
+from batchloom.readers.formats import FORMATS, suffix_of
+from batchloom.readers.streams import NOT_UTF8, is_damaged, open_text
+
+logger = logging.getLogger(__name__)
+_LIBRISPEECH_SUFFIX = ".trans.txt"
+
+
+def find_listings(patterns: Sequence[str], base: str) -> list[InputFile]:
+    """Return the files that list clips. In a folder, `metadata` and LibriSpeech files take precedence over others."""
+    from batchloom.audio.reading import AUDIO_SUFFIXES
+
+    chosen = []
+    for pattern in patterns:
+        found = [file.location for file in find_files([pattern], base, [*FORMATS, *AUDIO_SUFFIXES])]
+        listings = [location for location in found if suffix_of(location) not in AUDIO_SUFFIXES]
+        if found != [resolve(pattern, base)] and not glob.has_magic(posixpath.basename(pattern)):
+            tables = [location for location in listings if FORMATS.get(suffix_of(location)) != "text"]
+            listings = list(filter(_is_dataset_listing, listings)) or tables
+            if ignored := sorted(set(tables) - set(listings)):
+                logger.warning("Not reading %d other table(s) in '%s', such as %s.", len(ignored), pattern, ignored[0])
+        if not listings:
+            raise InputError(
+                f"'{pattern}' has no transcripts. Give a manifest (JSON lines with `audio_filepath` and `text`), a "
+                "Parquet file, or a folder with a metadata.csv or with LibriSpeech's .trans.txt files."
+            )
+        chosen += listings
+    return find_files(chosen, base)
+
+
+def _is_dataset_listing(location: str) -> bool:
+    is_metadata = posixpath.basename(location).lower().startswith("metadata.")
+    return location.endswith(_LIBRISPEECH_SUFFIX) or (is_metadata and suffix_of(location) != ".json")
+
+
+def read_listing(location: str, options: ReadOptions) -> Iterator[Chunk]:
+    """Cut a listing into chunks. LJSpeech and LibriSpeech lines become records with NeMo's field names."""
+    if options.format is None and location.endswith(_LIBRISPEECH_SUFFIX):
+        return gather_rows(_lines(location, _librispeech_record), options.chunk_bytes)
+    if options.format in (None, "csv", "text") and _is_ljspeech(location, options.columns):
+        return gather_rows(_lines(location, _ljspeech_record), options.chunk_bytes)
+    return read_chunks(location, options)
+
+
+def _is_ljspeech(location: str, columns: Sequence[str]) -> bool:
+    """Whether this is a table with bars between its cells and no header."""
+    if suffix_of(location) not in (".csv", ".txt"):
+        return False
+    with open_text(location) as text:
+        first = "".join(islice(filter(str.strip, text), 1))
+    return "|" in first and not {fold(cell.strip('"\n')) for cell in first.split("|")} & set(map(fold, columns))
+
+
+def _lines(location: str, parse: Callable[[str], dict[str, Any] | BadRecord]) -> Iterator[tuple[Record, int]]:
+    with open_text(location) as text:
+        for number, line in enumerate(text, 1):
+            if line.strip():
+                yield (number, NOT_UTF8 if is_damaged(line) else parse(line.strip())), len(line)
+
+
+def _librispeech_record(line: str) -> dict[str, Any]:
+    name, *text = line.split(maxsplit=1)
+    speaker, _, rest = name.partition("-")
+    chapter = rest.partition("-")[0]
+    return {"audio_filepath": f"{name}.flac", "text": "".join(text), "id": name, "speaker": speaker, "chapter": chapter}
+
+
+def _ljspeech_record(line: str) -> dict[str, Any] | BadRecord:
+    """The cells are a name, the transcript as written and, optionally, as spoken. Quotes have no meaning in them."""
+    from batchloom.audio.reading import AUDIO_SUFFIXES
+
+    name, *texts = (cell.strip() for cell in line.split("|"))
+    if not 1 <= len(texts) <= 2:
+        return BadRecord(
+            "wrong number of cells",
+            f"the line has {len(texts) + 1} cell(s)",
+            "Write it as name|transcript or name|transcript|normalised transcript",
+        )
+    file = name if suffix_of(name) in AUDIO_SUFFIXES else f"{name}.wav"
+    path = file if "/" in file else f"wavs/{file}"
+    return {"audio_filepath": path, "text": texts[-1] or texts[0], "text_raw": texts[0], "id": name}
