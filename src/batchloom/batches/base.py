@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
+from batchloom.blocks import PackedBlockSequence
 from batchloom.builder import Built
 from batchloom.jit import Array
 from batchloom.kinds import SourceOptions
@@ -50,6 +51,8 @@ class BaseBatch:
     epoch: int = 0
     following: Position | None = field(default=None, repr=False)
     """Where the loader stands once this batch has been used."""
+    codes_per_second: float = field(default=0.0, repr=False)
+    """How many positions of audio codes make a second, if the recipe has a codec."""
 
     @cached_property
     def samples(self) -> list[SampleRef]:
@@ -57,6 +60,10 @@ class BaseBatch:
             SampleRef(self.source_names[source], record, part, start, length, row, column, epoch)
             for source, _, start, length, epoch, row, column, record, part, *_ in self.pieces.tolist()
         ]
+
+    def as_blocks(self) -> PackedBlockSequence:
+        """Return the batch's content on the CPU, with one sequence for each of `samples` and no padding."""
+        raise NotImplementedError(f"{type(self).__name__} must say how it is viewed as blocks.")
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Self:
         """Return a batch whose tensors are on `device`."""
@@ -103,9 +110,13 @@ class Collator(ABC):
         self.built, self.sources, self.split = built, sources, split
         self.source_names = tuple(source.name for source in sources)
         self.shards = ShardMap(sources)
+        codec = built.assets.get("codec")
+        self._codes_per_second = float(codec.facts["tokens_per_second"]) if codec else 0.0
 
     def __call__(self, placement: Placement) -> BaseBatch:
-        return self.collate(self.shards.locate(placement.pieces), placement.rows, placement.length)
+        batch = self.collate(self.shards.locate(placement.pieces), placement.rows, placement.length)
+        batch.codes_per_second = self._codes_per_second
+        return batch
 
     @abstractmethod
     def collate(self, located: "Located", rows: int, length: int) -> BaseBatch:

@@ -1,6 +1,7 @@
 """A batch of token rows."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,14 +11,20 @@ from batchloom.batches import masks
 from batchloom.batches.base import BaseBatch
 from batchloom.batches.gather import COLUMN, LENGTH, ROW
 from batchloom.batches.isolation import model_arguments
-from batchloom.blocks import BlockType
+from batchloom.batches.views import as_sequence
+from batchloom.blocks import IGNORED, TOKENS, ArrayBlock, BlockType, PackedBlockSequence
 from batchloom.errors import ModelError
 from batchloom.jit import Array
+from batchloom.kinds.block_fields import split_tokens
+from batchloom.store import BlockSpan
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
-IGNORED = -100
+__all__ = ["AUDIO_CODES", "IGNORED", "Batch"]
+
+AUDIO_CODES = "audio_codes"
+"""The name of the block type whose positions count as seconds of audio."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -28,6 +35,9 @@ class Batch(BaseBatch):
     counts the others. `attention_mask` is None in the packed layout. `spans` has a line for each block in the batch:
     its place in `samples`, row, column, length, place in `block_types`, and how many of its tokens a cut left out
     before it.
+
+    `inputs` and `targets` hold the named fields, each (rows, length, ...), under the same names in every batch of a
+    recipe. A batch of plain tokens has the one field `tokens`, and works these out when they are first asked for.
     """
 
     input_ids: torch.Tensor
@@ -39,6 +49,63 @@ class Batch(BaseBatch):
     spans: Array = field(repr=False)
     block_types: tuple[BlockType, ...] = field(repr=False)
     vocab_size: int = field(repr=False)
+    contents: list[list[ArrayBlock]] | None = field(default=None, repr=False)
+    """Each sample's blocks in their stored shapes and dtypes, unless the batch is plain tokens."""
+
+    @cached_property
+    def inputs(self) -> dict[str, torch.Tensor]:
+        """Where a field is absent it is 0, and `tokens`, which is `input_ids`, is the pad id."""
+        return {TOKENS: self.input_ids}
+
+    @cached_property
+    def targets(self) -> dict[str, torch.Tensor]:
+        """What each position predicts, so they need no shift. Where there is nothing, ids are -100 and floats 0."""
+        return {TOKENS: torch.nn.functional.pad(self.labels[:, 1:], (0, 1), value=IGNORED)}
+
+    @cached_property
+    def input_masks(self) -> dict[str, torch.Tensor]:
+        """For each input, bool (rows, length): true where the position has it."""
+        return {TOKENS: self.segment_ids > 0}
+
+    @cached_property
+    def target_masks(self) -> dict[str, torch.Tensor]:
+        """For each target, bool (rows, length): true where the position predicts something."""
+        return {TOKENS: self.targets[TOKENS] != IGNORED}
+
+    @cached_property
+    def target_counts(self) -> dict[str, int]:
+        """For each target, how many ids count; for floats and flags, how many positions."""
+        return {TOKENS: self.num_targets}
+
+    @cached_property
+    def block_type_ids(self) -> torch.Tensor:
+        """Each position's place in `block_types`, and -1 on padding."""
+        ids = np.full(self.input_ids.shape, -1, np.int64)
+        for _, row, column, length, type_id, _ in self.spans.tolist():
+            ids[row, column : column + length] = type_id
+        return self._on_device(ids)
+
+    @property
+    def audio_seconds(self) -> list[float]:
+        """For each of `samples`, the duration of its `audio_codes` blocks; 0 for text."""
+        if not self.codes_per_second:
+            return [0.0] * len(self.pieces)
+        is_audio = np.array([block_type.name == AUDIO_CODES for block_type in self.block_types])[self.spans[:, 4]]
+        codes = np.bincount(self.spans[:, 0], self.spans[:, 3] * is_audio, minlength=len(self.pieces))
+        return [count / self.codes_per_second for count in codes.tolist()]
+
+    def as_blocks(self) -> PackedBlockSequence:
+        return PackedBlockSequence(map(as_sequence, self._token_contents() if self.contents is None else self.contents))
+
+    def _token_contents(self) -> list[list[ArrayBlock]]:
+        ids, following = self.input_ids.cpu().numpy(), self.targets[TOKENS].cpu().numpy()
+        spans: list[list[BlockSpan]] = [[] for _ in self.pieces]
+        for piece, _, _, length, type_id, _ in self.spans.tolist():
+            spans[piece].append(BlockSpan(self.block_types[type_id], length, False))
+        return [
+            split_tokens(ids[row, column:], following[row, column:], blocks)
+            for (row, column), blocks in zip(self.pieces[:, [ROW, COLUMN]].tolist(), spans, strict=True)
+        ]
 
     def for_model(self, model: Any) -> dict[str, Any]:
         """Return the keyword arguments with which a transformers model computes for each sample what it would alone.
@@ -46,6 +113,11 @@ class Batch(BaseBatch):
         The tensors are on the model's device. Raises `ModelError` for a model that would give wrong results.
         """
         self._require_causal("A transformers model")
+        for block in (block for blocks in self.contents or () for block in blocks if TOKENS not in block.inputs):
+            raise ModelError(
+                f"A transformers model reads token ids, and the block '{block.spec.name}' has no `tokens` input. "
+                "Use a model that takes `batch.inputs`, such as the block transformer."
+            )
         return model_arguments(self, model)
 
     def visible_ranges(self) -> tuple[torch.Tensor, torch.Tensor]:

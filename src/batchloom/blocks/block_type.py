@@ -23,6 +23,10 @@ class BlockType:
         if self.chunk_size is not None and self.chunk_size < 1:
             raise UsageError(f"Block type '{self.name}' has chunk_size={self.chunk_size}. Use 1 or more, or None.")
 
+    def boundary(self, tokens: int) -> int:
+        """Return the last place, at most `tokens` into a block of this type, at which it may be cut."""
+        return tokens - tokens % (self.chunk_size or 1)
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
