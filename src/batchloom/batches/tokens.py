@@ -32,6 +32,7 @@ from batchloom.store.pages import is_intact
 from batchloom.store.samples import BLOCK_ROW
 
 _BLOCK_BYTES = BLOCK_ROW.itemsize
+_PIECES_AHEAD = 2
 
 
 class TokenCollator(Collator):
@@ -76,18 +77,11 @@ def _fill(
     segment_ids = memory[3 * slots :].view(np.int32)[:slots]
     spans = np.empty((most_blocks, 6), np.int64)
     done = segment = span_count = targets = 0
-    damaged = -1
-    for item in range(len(pieces)):
+    damaged = _first_damaged(pieces, shards)
+    for item in range(len(pieces) if damaged < 0 else 0):
         shard, count = pieces[item, SHARD], pieces[item, LENGTH]
-        file, sums, width = shards[shard, FILE], shards[shard, SUMS], shards[shard, TOKEN_WIDTH]
-        at = shards[shard, TOKENS_AT] + (pieces[item, TOKEN] + pieces[item, START]) * width
-        if item + 1 < len(pieces):
-            _prefetch_tokens(pieces, item + 1, shards)
+        file, width, at = shards[shard, FILE], shards[shard, TOKEN_WIDTH], _tokens_at(pieces, item, shards)
         first_block = shards[shard, BLOCKS_AT] + pieces[item, BLOCK] * _BLOCK_BYTES
-        end_block = shards[shard, BLOCKS_AT] + pieces[item, BLOCK_END] * _BLOCK_BYTES
-        if not (is_intact(file, sums, at, at + count * width) and is_intact(file, sums, first_block, end_block)):
-            damaged = shard
-            break
         slot = pieces[item, ROW] * length + pieces[item, COLUMN]
         if slot > done:
             _pad(input_ids, labels, position_ids, segment_ids, done, slot, pad_id)
@@ -129,12 +123,36 @@ def _fill(
 
 
 @inline
+def _tokens_at(pieces: Array, item: int, shards: Array) -> int:
+    shard = pieces[item, SHARD]
+    return int(shards[shard, TOKENS_AT] + (pieces[item, TOKEN] + pieces[item, START]) * shards[shard, TOKEN_WIDTH])
+
+
+@kernel
+def _first_damaged(pieces: Array, shards: Array) -> int:
+    """Verify the pieces' tokens and blocks, and return the number of a damaged shard or -1.
+
+    This is a pass of its own, with no writes to compete with, because it is also what brings the tokens from memory.
+    """
+    for item in range(len(pieces)):
+        if item + _PIECES_AHEAD < len(pieces):
+            _prefetch_tokens(pieces, item + _PIECES_AHEAD, shards)
+        shard, at = pieces[item, SHARD], _tokens_at(pieces, item, shards)
+        file, sums, blocks_at = shards[shard, FILE], shards[shard, SUMS], shards[shard, BLOCKS_AT]
+        first_block, end_block = pieces[item, BLOCK] * _BLOCK_BYTES, pieces[item, BLOCK_END] * _BLOCK_BYTES
+        if not is_intact(file, sums, at, at + pieces[item, LENGTH] * shards[shard, TOKEN_WIDTH]) or (
+            blocks_at and not is_intact(file, sums, blocks_at + first_block, blocks_at + end_block)
+        ):
+            return int(shard)
+    return -1
+
+
+@inline
 def _prefetch_tokens(pieces: Array, item: int, shards: Array) -> None:
     shard = pieces[item, SHARD]
-    width = shards[shard, TOKEN_WIDTH]
-    first = shards[shard, FILE] + shards[shard, TOKENS_AT] + (pieces[item, TOKEN] + pieces[item, START]) * width
-    for offset in range(0, min(pieces[item, LENGTH] * width + 192, 2048), 64):
-        prefetch(first + offset)
+    first = shards[shard, FILE] + _tokens_at(pieces, item, shards)
+    for address in range(first, first + pieces[item, LENGTH] * shards[shard, TOKEN_WIDTH] + 192, 64):
+        prefetch(address)
 
 
 # The loops below index with unsigned numbers: signed ones might be negative, and the test for that stops vectorising.

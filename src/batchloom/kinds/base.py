@@ -151,6 +151,11 @@ class Kind(ABC, Generic[OptionsT]):
         return None
 
     @classmethod
+    def validation_paths(cls, options: OptionsT, base: str) -> Sequence[str]:
+        """Return the patterns of a ready-made validation split, or none."""
+        return options.validation if isinstance(options.validation, tuple) else ()
+
+    @classmethod
     def find_inputs(cls, options: OptionsT, patterns: Sequence[str], base: str) -> Inputs:
         return Inputs(find_files(patterns, base))
 

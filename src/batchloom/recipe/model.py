@@ -4,7 +4,16 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, SerializeAsAny, ValidationError, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    SerializeAsAny,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from batchloom.audio.codec_options import CodecOptions
 from batchloom.errors import RecipeError, suggest
@@ -15,7 +24,7 @@ from batchloom.plan import PLAN_VERSION
 from batchloom.readers import resolve
 from batchloom.recipe.batch import BatchOptions
 from batchloom.recipe.parsing import explain, read_yaml
-from batchloom.runs.options import TrainOptions
+from batchloom.runs.options import TrainOptions, with_model_kind
 from batchloom.tokenizer.options import TokenizerOptions
 
 
@@ -67,6 +76,12 @@ class Recipe(Options):
             raise explain(error, location or "The recipe", text) from None
         loaded._base, loaded._location = resolve(os.fspath(base or "."), os.getcwd()), location
         return loaded
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _imply_model_kind(cls, train: Any, info: ValidationInfo) -> Any:
+        sources = info.data.get("sources")
+        return with_model_kind(train, next(iter(sources.values())).family) if sources else train
 
     @model_validator(mode="after")
     def _check_mixture(self) -> Self:
