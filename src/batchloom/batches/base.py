@@ -51,6 +51,8 @@ class BaseBatch:
     epoch: int = 0
     following: Position | None = field(default=None, repr=False)
     """Where the loader stands once this batch has been used."""
+    planned_shape: tuple[int, int] = field(default=(0, 0), repr=False)
+    """The rows, and the length of each in the sources' units."""
     codes_per_second: float = field(default=0.0, repr=False)
     """How many positions of audio codes make a second, if the recipe has a codec."""
 
@@ -115,7 +117,7 @@ class Collator(ABC):
 
     def __call__(self, placement: Placement) -> BaseBatch:
         batch = self.collate(self.shards.locate(placement.pieces), placement.rows, placement.length)
-        batch.codes_per_second = self._codes_per_second
+        batch.planned_shape, batch.codes_per_second = (placement.rows, placement.length), self._codes_per_second
         return batch
 
     @abstractmethod

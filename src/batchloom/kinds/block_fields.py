@@ -6,7 +6,7 @@ the blocks that have it. A shard's first sample also holds `summary`: JSON with 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -51,10 +51,17 @@ class _FieldTable(SampleTable):
         return self.predicting
 
 
-def encode_blocks(records: Sequence[Sequence[Sequence[ArrayBlock]]], pad_id: int) -> SampleTable:
-    """Return the table of these records, each a list of samples, each a list of blocks."""
+def encode_blocks(
+    records: Sequence[Sequence[Sequence[ArrayBlock]]], pad_id: int, sizes: Mapping[str, int] | None = None
+) -> SampleTable:
+    """Return the table of these records, each a list of samples, each a list of blocks.
+
+    `sizes` says how many ids a field has, where some of them may not occur in the data.
+    """
     ranges: dict[str, tuple[int, int]] = {}
     samples = [[_pack(blocks, pad_id, ranges) for blocks in record] for record in records]
+    for key, (least, greatest) in ranges.items():
+        ranges[key] = least, max(greatest, (sizes or {}).get(FieldKey.parse(key).name, 0) - 1)
     first = next(record for record in samples if record)
     summary = np.frombuffer(json.dumps(ranges, sort_keys=True).encode(), np.uint8)
     first[0] = replace(first[0], extras={**first[0].extras, _SUMMARY: summary})
