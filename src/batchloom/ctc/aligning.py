@@ -1,0 +1,101 @@
+"""Forced alignment: a span and a score for every word of a text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+
+from batchloom.ctc.boundaries import widen
+from batchloom.ctc.emissions import Emissions
+from batchloom.ctc.placing import Placement
+from batchloom.ctc.words import DIGITS, Alignment, Recording, Word, lay_out
+from batchloom.errors import UsageError
+
+_GUEST_SECONDS = 0.02  # What a word with no audio of its own gets, where there is room.
+_BORROWED_SECONDS = 0.01  # Where there is not, all such words share this much of a neighbour.
+
+
+@dataclass
+class _Host:
+    """A word that was found, its span and the free time around it, and the words without audio that stand by it."""
+
+    index: int
+    recording: int
+    start: float
+    end: float
+    earliest: float
+    latest: float
+    before: list[int] = field(default_factory=list)
+    after: list[int] = field(default_factory=list)
+
+    def spans(self) -> list[tuple[int, tuple[float, float]]]:
+        borrowed = min(_BORROWED_SECONDS, (self.end - self.start) / 3)
+        lead, tail = len(self.before) * _GUEST_SECONDS, len(self.after) * _GUEST_SECONDS
+        first, last = max(self.earliest, self.start - lead), min(self.latest, self.end + tail)
+        start = max(self.start, first + borrowed) if self.before else self.start
+        end = min(self.end, last - borrowed) if self.after else self.end
+        edges = [*_steps(first, start, len(self.before)), *_steps(start, end, 1), *_steps(end, last, len(self.after))]
+        return list(zip([*self.before, self.index, *self.after], edges, strict=True))
+
+
+def _steps(start: float, end: float, count: int) -> list[tuple[float, float]]:
+    return list(pairwise([*(start + (end - start) * step / count for step in range(count)), end]))
+
+
+def align_words(emissions: Emissions | Sequence[Emissions], text: str, *, language: str | None = None) -> Alignment:
+    """Give every whitespace-separated word of `text` a span and a score, in one recording or several in order.
+
+    Words keep their spelling. One that was not spoken scores near 0; one that is only punctuation has its neighbour's
+    score. `language` is the one in which numbers are read, by default English.
+    """
+    parts = [emissions] if isinstance(emissions, Emissions) else list(emissions)
+    if len({(tuple(part.vocabulary.tokens), part.frame_seconds) for part in parts}) != 1:
+        raise UsageError("Aligning needs at least one recording, and all must come from the same model.")
+    lines = [number for number, line in enumerate(text.splitlines()) for _ in line.split()]
+    if not (words := text.split()):
+        raise UsageError("The text has no words. Give the words that are spoken in the audio.")
+    placement, recordings = Placement(parts, words, lines, language), lay_out(parts)
+    hosts = _hosts(placement, recordings)
+    _seat_guests(hosts, lines)
+    scores = {index: found.score for index, found in placement.found.items()}
+    timed = []
+    for host in hosts:
+        spans, offset = host.spans(), recordings[host.recording].offset
+        for index, edges in spans:
+            start, end = (offset + edge for edge in edges)
+            if end - start > 2 * 10**-DIGITS:
+                start, end = round(start, DIGITS), round(end, DIGITS)
+            score = scores.get(index if index in placement.spellings else host.index, 0.0)
+            spoken = placement.spoken.get(index)
+            timed.append(Word(words[index], start, end, round(score, 4), host.recording, lines[index], spoken))
+    return Alignment(timed, recordings)
+
+
+def _hosts(placement: Placement, recordings: list[Recording]) -> list[_Host]:
+    search, indices = placement.search, sorted(placement.found)
+    if not indices:  # The text is all punctuation, so its first word stands in.
+        number = next(number for number, recording in enumerate(recordings) if recording.duration)
+        duration = recordings[number].duration
+        return [_Host(0, number, 0.0, min(_GUEST_SECONDS, duration), 0.0, duration)]
+    places = (placement.found[index] for index in indices)
+    firsts, lasts, labels = np.array([(found.frames[0], found.frames[-1], found.labels) for found in places]).T
+    hosts = []
+    for number, (low, high) in enumerate(pairwise(np.searchsorted(firsts, search.edges))):
+        origin, duration = search.edges[number] + 1, recordings[number].duration
+        starts, ends = (np.stack([firsts[low:high], lasts[low:high] + 1]) - origin) * search.frame_seconds
+        starts, ends = widen(starts, ends, labels[low:high], duration)
+        limits = pairwise([0.0, *((ends[:-1] + starts[1:]) / 2).tolist(), duration])
+        rows = zip(indices[low:high], starts.tolist(), ends.tolist(), limits, strict=False)
+        hosts += [_Host(index, number, start, end, *free) for index, start, end, free in rows]
+    return hosts
+
+
+def _seat_guests(hosts: list[_Host], lines: list[int]) -> None:
+    """Put each word without audio after the word found before it, unless it is on the next one's line only."""
+    hosts[0].before = list(range(hosts[0].index))
+    hosts[-1].after = list(range(hosts[-1].index + 1, len(lines)))
+    for earlier, later in pairwise(hosts):
+        for index in range(earlier.index + 1, later.index):
+            joins_later = lines[earlier.index] < lines[index] == lines[later.index]
+            (later.before if joins_later else earlier.after).append(index)

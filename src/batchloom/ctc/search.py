@@ -1,0 +1,100 @@
+"""Finding spelt words in recordings, allowing for audio that the text lacks and for text that the audio lacks.
+
+Costs are in nats, counted from each frame's likeliest class. Between words a path may wait for as long as it likes:
+for nothing through silence, and for a little through speech. It may also jump over words, for a price.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from batchloom.ctc.emissions import Emissions
+from batchloom.ctc.lattice import Lattice
+from batchloom.ctc.spelling import Labels
+from batchloom.ctc.viterbi import cheapest_path, frame_peaks
+from batchloom.jit import Array
+
+ANYTHING: Labels = (-1,)  # The spelling of a word that matches whatever is said.
+
+_STRAY_COST = 2.0  # A frame of speech between words.
+_ANYTHING_COST = 1.0  # Below the stray cost, so that such a word takes the speech between its neighbours.
+_PAUSE_COST_PER_SECOND = 2.5  # Inside a word, so that it does not reach across a break for one letter.
+_SKIP_COST = 5.0  # A label jumped over. A sharp model charges about 17 for a label that was not said.
+_TOLL, _SENTENCE_TOLL = 8.0, 3.0  # Each end of a jump, so that chance matches do not break one up.
+_HIGHEST_COST = 1e3  # Keeps a path open where a class has probability zero.
+_PAUSE, _GAP, _ANYTHING = range(3)
+
+
+class Found(NamedTuple):
+    """The frames, in order, on which a word's labels were emitted; the number of labels; their mean probability."""
+
+    frames: Array
+    labels: int
+    score: float
+
+
+class Search:
+    """The frames of several recordings, in order, with one frame before, between and after them that no word takes.
+
+    Recording i has the frames from `edges[i] + 1` up to `edges[i + 1]`. `heard` is each frame's likeliest class.
+    """
+
+    def __init__(self, recordings: Sequence[Emissions], spellings: Iterable[Labels]) -> None:
+        self.vocabulary, self.frame_seconds = recordings[0].vocabulary, recordings[0].frame_seconds
+        self.edges = np.cumsum([0, *(len(recording.log_probs) + 1 for recording in recordings)])
+        self._columns = {ANYTHING[0]: _ANYTHING}
+        groups: dict[tuple[int, ...], int] = {}
+        for label in sorted(set(chain.from_iterable(spellings)) - set(ANYTHING)):
+            self._columns[label] = groups.setdefault(tuple(self.vocabulary.in_any_case(label)), 3 + len(groups))
+        self.costs = np.empty((self.edges[-1] + 1, 3 + len(groups)), np.float32)
+        self.costs[self.edges], self.costs[self.edges, _GAP] = np.inf, 0
+        self.heard = np.full(len(self.costs), self.vocabulary.blank)
+        self.peaks = np.zeros(len(self.costs), np.float32)
+        for edge, recording in zip(self.edges, recordings, strict=False):
+            frames = slice(edge + 1, edge + 1 + len(recording.log_probs))
+            self.heard[frames] = recording.log_probs.argmax(axis=1)
+            self.peaks[frames] = frame_peaks(recording.log_probs)[:, 0]
+            self._fill(self.costs[frames], recording.log_probs, self.peaks[frames], groups)
+
+    def _fill(self, costs: Array, log_probs: Array, peaks: Array, groups: dict[tuple[int, ...], int]) -> None:
+        def cost(classes: Iterable[int]) -> Array:
+            cheapest: Array = np.minimum(peaks - log_probs[:, list(classes)].max(axis=1), _HIGHEST_COST)
+            return cheapest
+
+        quiet, waiting = cost(np.flatnonzero(~self.vocabulary.is_sound)), _PAUSE_COST_PER_SECOND * self.frame_seconds
+        costs[:, _PAUSE] = np.minimum(cost([self.vocabulary.blank]), quiet + _STRAY_COST) + waiting
+        costs[:, _GAP] = np.minimum(quiet, _STRAY_COST)
+        costs[:, _ANYTHING] = np.minimum(quiet + waiting, _ANYTHING_COST)
+        for classes, column in groups.items():
+            costs[:, column] = cost(classes)
+
+    def lattice(self, spellings: Sequence[Labels], sentence_ends: Sequence[bool] | None = None) -> Lattice:
+        """Return the lattice of these words. It has jumps only if it is told which words end a sentence."""
+        lattice = Lattice.plain(np.array([self._columns[label] for label in chain(*spellings)], np.int64), _PAUSE)
+        stops = np.cumsum([0, *map(len, spellings)])
+        lattice.pause[stops] = _GAP
+        if sentence_ends is None:
+            return lattice
+        tolls, prices = np.where([True, *sentence_ends], _SENTENCE_TOLL, _TOLL), stops * _SKIP_COST
+        return lattice._replace(stops=stops, depart=tolls - prices, arrive=tolls + prices)
+
+    def find(
+        self, spellings: Sequence[Labels], start: int, stop: int, sentence_ends: Sequence[bool] | None = None
+    ) -> list[Found | None]:
+        """Return where each word lies between two frames; None for those jumped over, or for all if they do not fit."""
+        lattice, found = self.lattice(spellings, sentence_ends), list[Found | None]([None] * len(spellings))
+        states = cheapest_path(self.costs[start:stop], lattice) if stop > start else None
+        if states is None:
+            return found
+        frames = np.flatnonzero(states % 2 == 0)
+        positions, frames = states[frames] // 2, frames + start
+        chances = np.zeros(len(lattice.label))
+        np.maximum.at(chances, positions, np.exp(self.peaks[frames] - self.costs[frames, lattice.label[positions]]))
+        firsts = np.cumsum([1, *map(len, spellings)])
+        cuts, sums = np.searchsorted(positions, firsts).tolist(), np.add.reduceat(chances, firsts[:-1]).tolist()
+        for word, labels in enumerate(spellings):
+            if cuts[word] < cuts[word + 1]:
+                found[word] = Found(frames[cuts[word] : cuts[word + 1]], len(labels), min(sums[word] / len(labels), 1))
+        return found

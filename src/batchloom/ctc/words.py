@@ -1,0 +1,97 @@
+"""Timed words: what transcribing and aligning give, and what every output format is written from."""
+
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from batchloom.ctc.emissions import Emissions
+
+DIGITS = 6  # Words that were never spoken may have to share a few milliseconds.
+
+
+@dataclass(frozen=True, slots=True)
+class Word:
+    """A word from `start` to `end` seconds, with a score from 0 to 1.
+
+    Times run on through all the recordings, and `recording` says which of them holds the word. `line` counts the
+    text's lines from 0. `spoken` is the reading that was heard for a word with digits, if one was.
+    """
+
+    word: str
+    start: float
+    end: float
+    score: float
+    recording: int = 0
+    line: int = 0
+    spoken: str | None = None
+
+
+class Token(NamedTuple):
+    id: int
+    token: str
+    start: float
+    end: float
+    score: float
+
+
+class Recording(NamedTuple):
+    """An audio file, if there is one, and its place in seconds among the others."""
+
+    path: str | None
+    offset: float
+    duration: float
+
+
+def lay_out(emissions: list[Emissions]) -> list[Recording]:
+    offsets = accumulate((part.duration for part in emissions), initial=0.0)
+    return [Recording(part.path, offset, part.duration) for part, offset in zip(emissions, offsets, strict=False)]
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """Words in order. No span is empty, overlaps another or leaves its recording."""
+
+    words: list[Word]
+    recordings: list[Recording]
+
+    @property
+    def text(self) -> str:
+        return " ".join(word.word for word in self.words)
+
+    @property
+    def duration(self) -> float:
+        return self.recordings[-1].offset + self.recordings[-1].duration
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `--json` prints. With several recordings, each word also has its file and its times there."""
+        words = []
+        for word in self.words:
+            entry = {"word": word.word, "start": word.start, "end": word.end, "score": word.score}
+            if len(self.recordings) > 1:
+                path, offset, _ = self.recordings[word.recording]
+                start, end = (max(0.0, round(time - offset, DIGITS)) for time in (word.start, word.end))
+                entry |= {"audio": path, "audio_start": start, "audio_end": end}
+            words.append(entry)
+        files = [
+            {"audio": path, "offset": round(offset, DIGITS), "duration": round(duration, DIGITS)}
+            for path, offset, duration in self.recordings
+        ]
+        return {"text": self.text, "duration": round(self.duration, DIGITS), "words": words, "files": files}
+
+
+@dataclass(frozen=True)
+class Transcript(Alignment):
+    """What a model heard in one recording: the words, and the tokens that they are made of."""
+
+    tokens: list[Token] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"tokens": [token._asdict() for token in self.tokens]}
+
+
+def ends_sentence(word: str) -> bool:
+    return word.rstrip("\"'”’»)]}」").endswith(tuple(".!?…。！？؟।"))
+
+
+def ends_clause(word: str) -> bool:
+    return word.rstrip("\"'”’»)]}」").endswith(tuple(",;:—–，、；"))

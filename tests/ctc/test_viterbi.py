@@ -1,0 +1,164 @@
+import tracemalloc
+from itertools import groupby, product
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from batchloom.ctc import forced_path, greedy_ids, greedy_spans, viterbi
+from batchloom.ctc.lattice import Lattice
+from batchloom.errors import UsageError
+
+
+def plain_viterbi(costs, lattice, only=None):
+    """The kernels' twin: every state of every frame, with every way into it listed.
+
+    Returns the cost and the path; with `only`, the cost of that path.
+    """
+    size = len(lattice.label)
+    ways = {state: [(state, 0.0)] for state in range(2 * size)}
+    for position in range(size):
+        ways[2 * position + 1].append((2 * position, 0.0))
+        if position:
+            ways[2 * position].append((2 * position - 1, 0.0))
+            if not lattice.repeat[position]:
+                ways[2 * position].append((2 * position - 2, 0.0))
+    for target, position in enumerate(lattice.stops):
+        for origin, side in product(range(target), (0, 1)):
+            jump = 2 * lattice.stops[origin] + side, lattice.depart[origin] + lattice.arrive[target]
+            ways[2 * position + 1].append(jump)
+            if position + 1 < size:
+                ways[2 * position + 2].append(jump)
+    best = {state: (0.0 if state == 1 else np.inf, []) for state in ways}
+    for time, frame in enumerate(costs.tolist()):
+        row = {}
+        for state, entries in ways.items():
+            cost, source = min((best[source][0] + toll, source) for source, toll in entries)
+            column = (lattice.pause if state % 2 else lattice.label)[state // 2]
+            barred = only is not None and only[time] != state
+            row[state] = np.inf if barred else cost + frame[column], [*best[source][1], state]
+        best = row
+    return min(best[2 * size - 1], best[2 * size - 2])
+
+
+def random_log_probs(random, frames, classes, sharpness=3.0):
+    return torch.from_numpy(random.normal(size=(frames, classes)) * sharpness).log_softmax(-1).float().numpy()
+
+
+def collapse(classes, blank):
+    return [key for key, _ in groupby(classes) if key != blank]
+
+
+@settings(max_examples=150)
+@given(
+    seed=st.integers(0, 2**32),
+    frames=st.integers(1, 70),
+    labels=st.integers(0, 24),
+    jumps=st.booleans(),
+    scale=st.sampled_from([1, 30, 3000]),
+    memory_bytes=st.sampled_from([0, 2000, 1 << 20]),
+)
+def test_the_path_is_the_exact_one_whatever_the_memory(seed, frames, labels, jumps, scale, memory_bytes):
+    random = np.random.default_rng(seed)
+    costs = (random.random((frames, 5)) ** 2 * scale).astype(np.float32)
+    lattice = Lattice.plain(random.integers(2, 5, labels), 0)
+    if jumps:
+        stops = np.flatnonzero(random.random(labels + 1) < 0.4)
+        tolls, prices = random.random(len(stops)) * scale / 4 + 0.01, stops * scale / 8
+        lattice.pause[stops] = 1
+        lattice = lattice._replace(stops=stops, depart=tolls - prices, arrive=tolls + prices)
+    cost, expected = plain_viterbi(costs, lattice)
+    path = viterbi.cheapest_path(costs, lattice, memory_bytes=memory_bytes)
+    assert (path is None) == (cost == np.inf)
+    if path is not None and jumps:  # A jump between two pauses costs the same on any frame, so paths can tie.
+        assert plain_viterbi(costs, lattice, only=path)[0] == pytest.approx(cost, rel=1e-12)
+    elif path is not None:
+        assert path.tolist() == expected
+
+
+@pytest.mark.parametrize("labels", [[], [1], [1, 1], [2, 1, 2], [1, 2, 2]])
+def test_the_path_is_the_likeliest_of_all_that_spell_the_labels(labels):
+    log_probs = random_log_probs(np.random.default_rng(len(labels)), 7, 3)
+    spellings = (path for path in product(range(3), repeat=7) if collapse(path, 0) == labels)
+    expected = max(spellings, key=lambda path: log_probs[range(7), path].sum())
+    assert np.array([*labels, 0])[forced_path(log_probs, labels, 0)].tolist() == list(expected)
+
+
+def test_a_sharpened_path_has_the_likelihood_of_torchs_ctc_loss():
+    random = np.random.default_rng(0)
+    log_probs, labels = random_log_probs(random, 900, 12), random.integers(0, 11, 250)
+    path = np.append(labels, 11)[forced_path(log_probs, labels, -1, memory_bytes=50_000)]
+    # Scaled up this far, the sum over all paths is its largest term.
+    scaled = torch.from_numpy(log_probs).double()[:, None] * 1e6
+    loss = torch.nn.functional.ctc_loss(scaled, torch.from_numpy(labels)[None], [900], [250], 11, "sum")
+    assert log_probs[range(900), path].sum(dtype=np.float64) == pytest.approx(-loss.item() / 1e6, abs=1e-3)
+    assert collapse(path, 11) == labels.tolist()
+
+
+def test_a_decoy_that_misleads_the_beam_does_not_change_the_path():
+    # The labels are said nearly right at first, and after a pause exactly right. A beam follows the first reading.
+    labels = np.random.default_rng(1).integers(1, 20, 300)
+    reading = np.stack([labels, np.zeros_like(labels)], axis=1).ravel()
+    costs = np.full((1250, 20), 40, np.float32)
+    costs[:, 0] = 0
+    costs[np.arange(600), reading] = 0
+    costs[:500:2, 0] = 1
+    costs[500:600:2, 1:] = 40
+    costs[np.arange(650, 1250), reading] = np.where(reading, 0.1, 0)
+    costs[650:1250:2, 0] = 0.2
+    costs[1150:1250:2, 1:] = 40
+    costs[np.arange(1150, 1250, 2), labels[250:]] = 0.1
+    costs[650:1150:2, 0] = 5
+    lattice = Lattice.plain(labels, 0)
+    beamed = viterbi._Row(*viterbi.sweep(costs, lattice, *viterbi._START, np.inf, 64.0, viterbi._NO_HISTORY))
+    path = forced_path(-costs, labels, 0)
+    assert np.flatnonzero(path >= 0).tolist() == list(range(650, 1250, 2))
+    assert beamed.cost(601) > costs[range(1250), np.append(labels, 0)[path]].sum() + 100
+
+
+def test_memory_stays_far_below_frames_times_labels():
+    random = np.random.default_rng(2)
+    log_probs, labels = random_log_probs(random, 12_000, 8), random.integers(1, 8, 4_000)
+    forced_path(log_probs[:50], labels[:5], 0)
+    tracemalloc.start()
+    path = forced_path(log_probs, labels, 0, memory_bytes=1 << 20)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8e6  # One byte for each state of each frame would be 96 MB.
+    assert collapse(path, -1) == list(range(4_000))
+
+
+@pytest.mark.parametrize(
+    ("log_probs", "labels", "message"),
+    [
+        (np.zeros((2, 3)), [1, 1], "at least 3 frames, but there are only 2"),
+        (np.zeros((2, 3)), [0], "is the blank"),
+        (np.zeros((2, 3)), [3], "not one of the 3 classes"),
+        (np.zeros((1, 2, 3)), [1], "one clip at a time"),
+        ([[0, 0], [0, np.nan]], [1], "Frame 1 .* NaN"),
+        ([[0, -np.inf]], [1], "probability zero"),
+    ],
+)
+def test_impossible_requests_are_refused(log_probs, labels, message):
+    with pytest.raises(UsageError, match=message):
+        forced_path(log_probs, labels, 0)
+
+
+@given(seed=st.integers(0, 2**32), frames=st.integers(0, 40), blank=st.sampled_from([0, 3, -1]))
+def test_greedy_spans_are_the_runs_of_the_likeliest_class(seed, frames, blank):
+    log_probs = random_log_probs(np.random.default_rng(seed), frames, 4)
+    best = log_probs.argmax(axis=1).tolist()
+    assert greedy_ids(torch.from_numpy(log_probs), blank) == collapse(best, blank % 4)
+    painted = [blank % 4] * frames
+    for token, start, end, score in greedy_spans(log_probs, blank):
+        assert end > start
+        assert score == pytest.approx(np.exp(log_probs[start:end, token]).mean(), rel=1e-5)
+        painted[start:end] = [token] * (end - start)
+    assert painted == best
+
+
+def test_greedy_decoding_keeps_to_the_allowed_classes():
+    log_probs = np.log([[0.1, 0.6, 0.3], [0.3, 0.6, 0.1], [0.1, 0.2, 0.7]])
+    assert [span[:3] for span in greedy_spans(log_probs, 0, allowed=[2])] == [(2, 0, 1), (2, 2, 3)]
