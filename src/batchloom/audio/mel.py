@@ -1,28 +1,13 @@
 """The log-mel front end. A clip's features are the same alone and in a padded batch."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from batchloom.jit import Array
-
-# Slaney's scale is linear up to 1 kHz, which is 15 mels, and then rises by 27 mels for each factor of 6.4.
-_KNEE_HERTZ, _KNEE_MELS, _LOG_STEP = 1000.0, 15.0, np.log(6.4) / 27
-
-
-def mel_filters(sample_rate: int, n_fft: int, n_mels: int) -> Array:
-    """Return float32 (n_mels, n_fft // 2 + 1) triangles of equal area on Slaney's scale, from 0 to half the rate."""
-    nyquist = sample_rate / 2
-    top = _KNEE_MELS + np.log(nyquist / _KNEE_HERTZ) / _LOG_STEP
-    mels = np.linspace(0, top if nyquist > _KNEE_HERTZ else nyquist / _KNEE_HERTZ * _KNEE_MELS, n_mels + 2)
-    edges = _KNEE_HERTZ * np.where(mels < _KNEE_MELS, mels / _KNEE_MELS, np.exp((mels - _KNEE_MELS) * _LOG_STEP))
-    low, peak, high = edges[:-2, None], edges[1:-1, None], edges[2:, None]
-    hertz = np.fft.rfftfreq(n_fft, 1 / sample_rate)
-    triangles = np.minimum((hertz - low) / (peak - low), (high - hertz) / (high - peak)).clip(min=0)
-    return np.asarray(triangles * 2 / (high - low), np.float32)
+from batchloom.audio.mel_scale import mel_filters
 
 
 def valid_mask(lengths: Tensor, size: int) -> Tensor:
@@ -32,7 +17,10 @@ def valid_mask(lengths: Tensor, size: int) -> Tensor:
 
 @dataclass(frozen=True)
 class MelConfig:
-    """Sizes are in samples. `legacy_framing` is older NeMo's: clips are reflected at the ends, with one more frame."""
+    """Sizes are in samples. `legacy_framing` is older NeMo's: clips are reflected at the ends, with one more frame.
+
+    Each clip gets a mean of 0 and a deviation of 1: in every mel bin, or with `all_features` over all bins together.
+    """
 
     sample_rate: int = 16_000
     n_mels: int = 80
@@ -42,7 +30,7 @@ class MelConfig:
     preemphasis: float = 0.97
     dither: float = 1e-5
     log_guard: float = 2**-24
-    normalize: bool = True
+    normalize: Literal["per_feature", "all_features"] = "per_feature"
     legacy_framing: bool = False
 
 
@@ -81,13 +69,11 @@ class LogMel(nn.Module):
             features = (self.filters.float() @ power + config.log_guard).log()
         frames = self.frames(lengths)
         valid = valid_mask(frames, features.shape[-1])[:, None]
-        features = features * valid
-        if config.normalize:
-            counts = frames[:, None, None]
-            features = (features - features.sum(-1, keepdim=True) / counts.clamp(min=1)) * valid
-            deviation = (features.square().sum(-1, keepdim=True) / (counts - 1).clamp(min=1)).sqrt()
-            features = features / (deviation + 1e-5)
-        return features, frames
+        axes = (2,) if config.normalize == "per_feature" else (1, 2)
+        counts = frames[:, None, None] * (1 if config.normalize == "per_feature" else config.n_mels)
+        centred = (features - (features * valid).sum(axes, keepdim=True) / counts.clamp(min=1)) * valid
+        deviation = (centred.square().sum(axes, keepdim=True) / (counts - 1).clamp(min=1)).sqrt()
+        return centred / (deviation + 1e-5), frames
 
     def _padded(self, waveforms: Tensor, lengths: Tensor) -> Tensor:
         """Return the signal with half an FFT added at each end of each clip."""

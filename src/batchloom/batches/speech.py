@@ -10,7 +10,7 @@ from batchloom.audio.reading import to_float
 from batchloom.batches.base import BaseBatch, Collator
 from batchloom.batches.gather import LENGTH, ROW, Located
 from batchloom.jit import Array
-from batchloom.kinds.speech import HINT, WAVEFORM
+from batchloom.kinds.speech import HINT, TEXT, WAVEFORM
 
 
 @dataclass(eq=False, kw_only=True)
@@ -19,7 +19,7 @@ class SpeechBatch(BaseBatch):
 
     `waveforms` is float32 (rows, samples). `targets` and `hints` are int64 (rows, tokens), and the lengths int64
     (rows,). `truncated` is true for a clip that `overflow: truncate` cut, whose transcript is still the whole one.
-    `num_targets` is the total target length.
+    `texts` are the transcripts before tokenizing, and `num_targets` is the total target length.
     """
 
     waveforms: torch.Tensor
@@ -29,6 +29,7 @@ class SpeechBatch(BaseBatch):
     hints: torch.Tensor
     hint_lengths: torch.Tensor
     truncated: torch.Tensor
+    texts: list[str]
     num_targets: int
     sample_rate: int
 
@@ -54,6 +55,7 @@ class SpeechCollator(Collator):
         nothing = np.empty(0, np.int64)
         transcripts: list[Array] = [nothing] * rows
         hints: list[Array] = [nothing] * rows
+        texts = [""] * rows
         for piece in located.pieces:
             sample, row, count = self.shards.sample(piece), piece[ROW], piece[LENGTH]
             waveform = sample.extras[WAVEFORM]
@@ -63,6 +65,7 @@ class SpeechCollator(Collator):
                 count < len(waveform),
             )
             transcripts[row], hints[row] = sample.tokens, sample.extras.get(HINT, nothing)
+            texts[row] = sample.extras.get(TEXT, nothing).tobytes().decode()
         (targets, target_lengths), (hint_ids, hint_lengths) = pad_ids(transcripts), pad_ids(hints)
         return SpeechBatch(
             waveforms=torch.from_numpy(waveforms),
@@ -72,6 +75,7 @@ class SpeechCollator(Collator):
             hints=hint_ids,
             hint_lengths=hint_lengths,
             truncated=torch.from_numpy(truncated),
+            texts=texts,
             num_targets=int(target_lengths.sum()),
             sample_rate=self.built.recipe.units_per_second or 1,
             pieces=located.pieces,

@@ -158,6 +158,10 @@ class ClipKind(Kind[ClipOptionsT]):
         return Inputs(files, [source for source in audio if isinstance(source, str) and _is_file(source)])
 
     @classmethod
+    def work_bytes(cls, options: ClipOptionsT, file: InputFile) -> int:
+        return file.size * (1 if cls._embeds_audio(options, file) else _AUDIO_BYTES_PER_LISTING_BYTE)
+
+    @classmethod
     def chunks(cls, options: ClipOptionsT, file: InputFile, chunk_bytes: int) -> Iterator[Chunk]:
         if cls._embeds_audio(options, file):
             return read_listing(file.location, cls.read_options(options, chunk_bytes))
@@ -174,7 +178,7 @@ class ClipKind(Kind[ClipOptionsT]):
             for _, record in chunk.records():
                 try:
                     if not isinstance(record, BadRecord):
-                        yield _audio_source(options, record, file, base)
+                        yield audio_source(options, record, file, base)
                 except BadRecord:
                     continue  # Reported, with its line, by the job that parses it.
 
@@ -186,7 +190,7 @@ class ClipKind(Kind[ClipOptionsT]):
         from batchloom.audio.reading import read_audio, resample
 
         options = self.options
-        source = _audio_source(options, record, file, self._base)
+        source = audio_source(options, record, file, self._base)
         if text is None:
             text = as_text(options.require(record, "text"), options.names_of("text")[0])
         offset, duration, quality = (options.number(record, name) for name in ("offset", "duration", "quality"))
@@ -210,7 +214,7 @@ class ClipKind(Kind[ClipOptionsT]):
         self.notes.update(f"kept in language {language}" for language in languages)
 
 
-def _audio_source(options: ClipOptions, record: dict[str, Any], file: InputFile, base: str) -> str | bytes:
+def audio_source(options: ClipOptions, record: dict[str, Any], file: InputFile, base: str) -> str | bytes:
     """Return a record's embedded audio, or where its file is: beside the listing, else beside the recipe."""
     value = options.require(record, "audio")
     if isinstance(value, dict):  # The form in which the datasets library stores audio.

@@ -14,8 +14,8 @@ from batchloom.readers import MISSING, InputFile, as_text, find_field
 from batchloom.store import BlockSpan, Sample, SampleTable
 
 TRANSCRIPT = BlockType("transcript", is_causal=True)
-WAVEFORM, HINT = "waveform", "hint"
-"""The names of a sample's extras: int16 samples, and the ids of its hint if it has one."""
+WAVEFORM, TEXT, HINT = "waveform", "text", "hint"
+"""The names of a sample's extras: int16 samples, the transcript in UTF-8, and the ids of its hint if it has one."""
 
 _CONFORMER_FRAMES_PER_SECOND = 25
 # Resampling and lossy codecs overshoot full scale a little; more than this is a file on another scale.
@@ -65,7 +65,9 @@ class SpeechKind(ClipKind[SpeechOptions]):
         clip = self.read_clip(record, file, sample_rate=self.options.sample_rate)
         if np.abs(clip.samples).max() > _OVERSHOOT:
             self.notes["clips far above full scale, which are clipped"] += 1
-        return Parsed(clip.content, _Utterance(to_int16(clip.samples), clip.text, hint, clip.language))
+        return Parsed(
+            clip.content, _Utterance(to_int16(clip.samples), self._tidy(clip.text), self._tidy(hint), clip.language)
+        )
 
     def encode(self, values: Sequence[_Utterance]) -> SampleTable:
         self.note_languages(value.language for value in values if value.language != UNKNOWN_LANGUAGE)
@@ -76,13 +78,18 @@ class SpeechKind(ClipKind[SpeechOptions]):
             # CTC needs a frame for each token, and a blank between equal neighbours.
             if frames < len(ids) + np.count_nonzero(ids[1:] == ids[:-1]):
                 self.notes["clips with too few 40 ms frames for their transcript"] += 1
-            extras = {WAVEFORM: value.waveform} | ({HINT: hint} if len(hint) else {})
+            if self.tokenizer.decode(ids).strip() != value.text:
+                self.notes["transcripts that the tokenizer cannot spell exactly"] += 1
+            extras = {WAVEFORM: value.waveform, TEXT: np.frombuffer(value.text.encode(), np.uint8)}
+            extras |= {HINT: hint} if len(hint) else {}
             records.append([Sample(ids, [BlockSpan(TRANSCRIPT, len(ids), True)], extras, len(value.waveform))])
         return SampleTable.of_records(records)
 
+    def _tidy(self, text: str) -> str:
+        text = " ".join(text.split())
+        return {"keep": text, "lower": text.lower(), "upper": text.upper()}[self.options.case]
+
     def _ids(self, texts: list[str]) -> list[Array]:
-        recase = {"keep": str, "lower": str.lower, "upper": str.upper}[self.options.case]
-        texts = [recase(" ".join(text.split())) for text in texts]
         if self.options.special_tokens == "parse":
             spans = [self.tokenizer.encode_marked(text) for text in texts]
             self.note_lost_bytes(sum(span.lost_bytes for span in spans))
