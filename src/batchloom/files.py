@@ -1,23 +1,33 @@
 """Opening, hashing and safely writing files."""
 
+import io
 import json
 import os
+import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 import platformdirs
 import xxhash
 
 from batchloom.errors import import_extra
+from batchloom.retrying import RemoteError, RetryingReader, give_up_when, with_retries
 
 StrPath = str | os.PathLike[str]
 TEMPORARY_SUFFIX = ".partial"
 # A file changed this recently could change again without its timestamps moving, so its digest is not remembered.
 _SETTLED_NANOSECONDS = 2 * 10**9
+# What fsspec's file systems call the facts that change with a file's content.
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "created")
+_REQUESTS_AT_ONCE = 8
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def is_url(location: StrPath) -> bool:
@@ -28,16 +38,32 @@ def filesystem(url: str) -> Any:
     """Return the fsspec file system that serves `url`."""
     import fsspec
 
-    if url.startswith("s3://"):
+    if url.startswith(("s3://", "s3a://")):
         import_extra("s3fs", extra="s3", purpose=f"Reading {url}")
-    return fsspec.core.url_to_fs(url)[0]
+    try:
+        return fsspec.core.url_to_fs(url)[0]
+    except (ImportError, ValueError) as error:
+        raise RemoteError(
+            f"Cannot open {url}: {str(error).rstrip('.')}. Check the URL's scheme, and install fsspec's package for it."
+        ) from error
 
 
-def open_binary(location: str) -> BinaryIO:
-    """Open a local path or a URL for reading."""
+def open_binary(location: str, *, retry_seconds: float | None = None) -> BinaryIO:
+    """Open a local path or a URL for reading. A server's failure is a `RemoteError`, never an `OSError`."""
     if is_url(location):
-        return cast(BinaryIO, filesystem(location).open(location, "rb"))
+        return cast(BinaryIO, io.BufferedReader(RetryingReader(filesystem(location), location, retry_seconds)))
     return open(location, "rb")
+
+
+def map_requests(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Return `function(item)` for each item, with several under way at once: for work that waits on a server."""
+    unwanted = threading.Event()
+    pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "batchloom-request", give_up_when, (unwanted,))
+    try:
+        return list(pool.map(function, items))
+    finally:
+        unwanted.set()
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 @contextmanager
@@ -81,42 +107,62 @@ def digest_json(value: Any) -> str:
     return digest_bytes(json.dumps(value, sort_keys=True).encode())
 
 
+def digest_file(location: str, *, retry_seconds: float | None = None) -> str:
+    digest = xxhash.xxh3_128()
+    with open_binary(location, retry_seconds=retry_seconds) as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
 def digest_files(locations: Sequence[str], *, reread: bool = False) -> list[str]:
     """Return the digest of each file's content.
 
     Digests are remembered in the user's cache, so a file whose size and timestamps have not moved is read only once.
     """
-    memo = cache_folder() / "digests" / f"{digest_json(list(locations))}.json"
+    with remembered_digests(list(locations)) as (known, settled):
+
+        def digest(location: str) -> str:
+            stamp = _stamp(location)
+            found = (None if reread else known.get(stamp or "")) or digest_file(location)
+            if stamp is not None:
+                settled[stamp] = found
+            return found
+
+        return map_requests(digest, locations) if any(map(is_url, locations)) else list(map(digest, locations))
+
+
+@contextmanager
+def remembered_digests(subject: Any) -> Iterator[tuple[Mapping[str, str], dict[str, str]]]:
+    """Yield the digests last noted for a JSON value, by their files' stamps, and a dict for those to note now."""
+    memo = cache_folder() / "digests" / f"{digest_json(subject)}.json"
     known: dict[str, str] = {}
-    if not reread:
-        with suppress(OSError, ValueError):
-            known = json.loads(memo.read_bytes())
-    digests, settled = [], {}
-    for location in locations:
-        stamp = _stamp(location)
-        digests.append(known.get(stamp or "") or _digest_file(location))
-        if stamp is not None:
-            settled[stamp] = digests[-1]
+    with suppress(OSError, ValueError):
+        known = json.loads(memo.read_bytes())
+    settled: dict[str, str] = {}
+    yield known, settled
     if settled != known:
         with suppress(OSError):  # Without a writable cache, files are simply read again.
             write_atomic(memo, json.dumps(settled))
-    return digests
+
+
+def remote_info(url: str) -> dict[str, Any]:
+    """Return what the server says about a file or folder now, or raise `FileNotFoundError`."""
+    system = filesystem(url)
+    system.invalidate_cache(url)
+    return cast(dict[str, Any], with_retries(lambda: system.info(url), url))
+
+
+def remote_stamp(url: str, info: Mapping[str, Any]) -> str | None:
+    """Return a text that changes when a remote file does, or None if its server gives nothing of the kind."""
+    versions = [str(info[key]) for key in _VERSION_KEYS if info.get(key)]
+    return "|".join([url, str(info["size"]), *versions]) if versions else None
 
 
 def _stamp(location: str) -> str | None:
     if is_url(location):
-        system = filesystem(location)
-        system.invalidate_cache(location)
-        return f"{location}|{system.ukey(location)}"
+        return remote_stamp(location, remote_info(location))
     status = os.stat(location)
     if time.time_ns() - status.st_ctime_ns < _SETTLED_NANOSECONDS:
         return None
     return f"{location}|{status.st_size}|{status.st_mtime_ns}|{status.st_ctime_ns}|{status.st_ino}"
-
-
-def _digest_file(location: str) -> str:
-    digest = xxhash.xxh3_128()
-    with open_binary(location) as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

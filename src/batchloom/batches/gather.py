@@ -8,7 +8,7 @@ import numpy as np
 from batchloom.blocks import BlockType
 from batchloom.jit import Array, inline, kernel
 from batchloom.plan.window import COLUMN, EPOCH, LENGTH, ROW, SAMPLE, SOURCE, START
-from batchloom.store import Sample
+from batchloom.store import Sample, ShardEntry, StoredSplit
 from batchloom.store.memory import read_i64, read_u32
 from batchloom.store.pages import is_intact, prefetch_page
 from batchloom.store.shard import SAMPLE_ROW
@@ -27,25 +27,33 @@ SAMPLES_AT, TOKENS_AT, TOKEN_WIDTH, BLOCKS_AT, FIRST_SAMPLE, FIRST_RECORD, FIRST
 
 _FOUND, _NOT_MAPPED, _INDEX_DAMAGED, _SHARD_DAMAGED = range(4)
 _ROW_BYTES = SAMPLE_ROW.itemsize
+# Linux gives a process 65,530 mappings by default, and libraries and other loaders need some of them.
+_MOST_MAPPINGS = 30_000
 
 
 class Located(NamedTuple):
-    """A batch's pieces with their places in the shards, and an upper bound on the number of blocks in them."""
+    """A batch's pieces with their places in the shards, and an upper bound on the number of blocks in them.
+
+    The shards' addresses are valid only while this object lives: it may be all that keeps them mapped.
+    """
 
     pieces: Array
     blocks: int
+    mappings: Sequence[object] = ()
 
 
 class ShardMap:
-    """The addresses of all shards of a loader's sources, and one list of their block types."""
+    """The addresses of all shards of a loader's sources, and one list of their block types.
+
+    Shards stay mapped once they have been used. Those in a cache, which may evict them, are mapped for each batch
+    instead, and so are all if there are more than a process can map.
+    """
 
     def __init__(self, sources: Sequence["BatchSource"]) -> None:
         self._sources = sources
-        self._owners = [
-            (source.stored, shard) for source in sources for shard in range(len(source.stored.manifest.shards))
-        ]
+        total = sum(len(source.stored.manifest.shards) for source in sources)
         self.source_table = np.zeros((len(sources), END_SHARD + 1), np.int64)
-        self.shard_table = np.zeros((len(self._owners), FIRST_TYPE + 1), np.int64)
+        self.shard_table = np.zeros((total, FIRST_TYPE + 1), np.int64)
         ids: dict[BlockType, int] = {}
         type_ids: list[int] = []
         number = 0
@@ -59,35 +67,64 @@ class ShardMap:
                 self.shard_table[number, FIRST_SAMPLE:] = first_sample, entry.first_record, len(type_ids)
                 type_ids += [source_ids[code] for code in entry.block_types]
                 number += 1
+            if total > _MOST_MAPPINGS:
+                stored.unmap_unused()
         self.block_types, self.type_ids = tuple(ids), np.array(type_ids, np.int64)
+        self._stay_mapped = all(source.stored.keeps_mappings for source in sources)
+
+    def __len__(self) -> int:
+        return len(self.shard_table)
 
     def locate(self, placed: Array) -> Located:
+        # Where shards do not stay mapped, the table holds stale addresses, so each batch renews its own lines.
+        # Threads that do so at once write the same numbers, because they hold the same mapping.
+        mappings = () if self._stay_mapped else list(map(self._map, set(self.shards_of(placed).tolist())))
         while True:
             pieces, outcome, value = _locate(placed, self.source_table, self.shard_table)
             if outcome == _FOUND:
-                return Located(pieces, value)
-            if outcome == _INDEX_DAMAGED:
-                raise self._sources[value].stored.index.damaged()
-            if outcome == _SHARD_DAMAGED:
-                raise self.damaged(value)
-            for number in np.unique(pieces[:, SHARD]).tolist():
+                return Located(pieces, value, mappings)
+            self._raise_if_damaged(outcome, value)
+            shards = np.unique(pieces[:, SHARD])
+            for number in shards[self.shard_table[shards, FILE] == 0].tolist():
                 self._map(number)
+
+    def shards_of(self, pieces: Array) -> Array:
+        """Return the shard of each planned piece, reading none."""
+        shards, outcome, value = _find_shards(pieces, self.source_table, self.shard_table)
+        self._raise_if_damaged(outcome, value)
+        return shards
+
+    def owner(self, number: int) -> tuple[StoredSplit, int]:
+        """Return the split that a shard belongs to, and its number there."""
+        source = int(self.source_table[:, END_SHARD].searchsorted(number, side="right"))
+        return self._sources[source].stored, number - int(self.source_table[source, FIRST_SHARD])
+
+    def entry(self, number: int) -> ShardEntry:
+        stored, shard = self.owner(number)
+        return stored.manifest.shards[shard]
 
     def sample(self, piece: Array) -> Sample:
         """Return the whole stored sample that a located piece is from."""
         return self._sources[int(piece[SOURCE])].stored.sample(int(piece[SAMPLE]))
 
     def damaged(self, number: int) -> Exception:
-        stored, shard = self._owners[number]
-        return stored.shard(shard).file.damaged()
+        stored, shard = self.owner(number)
+        return stored.shard_file(shard).damaged()
 
-    def _map(self, number: int) -> None:
-        stored, shard = self._owners[number]
-        file = stored.shard(shard).file
+    def _raise_if_damaged(self, outcome: int, culprit: int) -> None:
+        if outcome == _INDEX_DAMAGED:
+            raise self._sources[culprit].stored.index.damaged()
+        if outcome == _SHARD_DAMAGED:
+            raise self.damaged(culprit)
+
+    def _map(self, number: int) -> object:
+        stored, shard = self.owner(number)
+        file = stored.shard_file(shard)
         blocks_at = file.extent("blocks")[0] if "blocks" in file.names else 0
         line = self.shard_table[number]
         line[SUMS:FIRST_SAMPLE] = file.sums_address, file.extent("samples")[0], *file.extent("tokens"), blocks_at
         line[FILE] = file.address  # Last: other threads take this as the sign that the line is complete.
+        return file.mapping
 
 
 @inline
@@ -96,6 +133,31 @@ def _shard_of(sample: int, first: int, end: int, shards: Array) -> int:
         middle = (first + end) // 2
         first, end = (middle, end) if shards[middle, FIRST_SAMPLE] <= sample else (first, middle)
     return first
+
+
+@inline
+def _in_file_order(file: int, sums: int, order_at: int, width: int, sample: int) -> int:
+    """Return a planned sample's number in file order, or -1 if the source's index is damaged."""
+    if file:
+        at = order_at + sample * width
+        if is_intact(file, sums, at, at + width):
+            sample = read_u32(file + at, 0) if width == 4 else read_i64(file + at, 0)
+        else:
+            sample = -1
+    return sample
+
+
+@kernel
+def _find_shards(pieces: Array, sources: Array, shards: Array) -> tuple[Array, int, int]:
+    found = np.empty(len(pieces), np.int64)
+    for item in range(len(pieces)):
+        source = pieces[item, SOURCE]
+        file, width = sources[source, FILE], sources[source, ORDER_WIDTH]
+        sample = _in_file_order(file, sources[source, SUMS], sources[source, ORDER_AT], width, pieces[item, SAMPLE])
+        if sample < 0:
+            return found, _INDEX_DAMAGED, source
+        found[item] = _shard_of(sample, sources[source, FIRST_SHARD], sources[source, END_SHARD], shards)
+    return found, _FOUND, 0
 
 
 @kernel
@@ -115,13 +177,11 @@ def _locate(placed: Array, sources: Array, shards: Array) -> tuple[Array, int, i
 
     mapped = True
     for item in range(len(pieces)):
-        source, sample = pieces[item, SOURCE], pieces[item, SAMPLE]
-        if sources[source, FILE]:
-            file, width = sources[source, FILE], sources[source, ORDER_WIDTH]
-            at = sources[source, ORDER_AT] + sample * width
-            if not is_intact(file, sources[source, SUMS], at, at + width):
-                return pieces, _INDEX_DAMAGED, source
-            sample = read_u32(file + at, 0) if width == 4 else read_i64(file + at, 0)
+        source = pieces[item, SOURCE]
+        file, width = sources[source, FILE], sources[source, ORDER_WIDTH]
+        sample = _in_file_order(file, sources[source, SUMS], sources[source, ORDER_AT], width, pieces[item, SAMPLE])
+        if sample < 0:
+            return pieces, _INDEX_DAMAGED, source
         shard = _shard_of(sample, sources[source, FIRST_SHARD], sources[source, END_SHARD], shards)
         pieces[item, SAMPLE], pieces[item, SHARD] = sample, shard
         mapped &= shards[shard, FILE] != 0

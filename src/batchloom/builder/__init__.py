@@ -3,6 +3,16 @@
 from batchloom.builder.built import Built, open_built
 from batchloom.builder.run import Progress, build
 from batchloom.builder.summary import BuildSummary, SourceSummary
-from batchloom.builder.upkeep import verify
+from batchloom.builder.upkeep import CleanSummary, clean, verify
 
-__all__ = ["BuildSummary", "Built", "Progress", "SourceSummary", "build", "open_built", "verify"]
+__all__ = [
+    "BuildSummary",
+    "Built",
+    "CleanSummary",
+    "Progress",
+    "SourceSummary",
+    "build",
+    "clean",
+    "open_built",
+    "verify",
+]

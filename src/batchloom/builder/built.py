@@ -7,6 +7,8 @@ from batchloom.builder.assets import AssetPlan
 from batchloom.builder.identity import SourceInputs, source_key, source_label, stale
 from batchloom.builder.tokenizer_asset import plan_tokenizer
 from batchloom.errors import InputError, StoreError
+from batchloom.files import map_requests
+from batchloom.readers import resolve
 from batchloom.recipe import Recipe
 from batchloom.store import AssetEntry, SourceManifest, Split, Store, StoredSplit, open_folder
 from batchloom.tokenizer import Tokenizer
@@ -20,6 +22,13 @@ def plan_assets(recipe: Recipe) -> dict[str, AssetPlan]:
 
         plans["codec"] = plan_codec(recipe)
     return plans | {"tokenizer": plan_tokenizer(recipe, list(plans.values()))}
+
+
+def open_store(recipe: Recipe) -> Store:
+    cache = recipe.cache
+    if cache.path is not None:
+        cache = cache.model_copy(update={"path": resolve(cache.path, recipe.base)})
+    return Store(open_folder(recipe.store_location, cache))
 
 
 def find_inputs(recipe: Recipe) -> dict[str, SourceInputs]:
@@ -37,7 +46,8 @@ class Built:
 
     @cached_property
     def sources(self) -> dict[str, SourceManifest]:
-        return {name: self.store.source(key) for name, key in self.keys.items()}
+        read_all = map if self.store.folder.cache is None else map_requests
+        return dict(zip(self.keys, read_all(self.store.source, list(self.keys.values())), strict=True))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -52,7 +62,7 @@ class Built:
 
 def open_built(recipe: Recipe, *, check_inputs: bool = True) -> Built:
     location, hint = recipe.store_location, recipe.build_hint
-    store = Store(open_folder(location))
+    store = open_store(recipe)
     manifest = store.manifest()
     if manifest is None:
         raise StoreError(f"There is no store at {location}. {hint}")

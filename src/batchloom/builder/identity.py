@@ -26,8 +26,8 @@ class SourceInputs:
     @classmethod
     def find(cls, name: str, options: SourceOptions, base: str) -> "SourceInputs":
         patterns: dict[Split, Any] = {"train": options.path}
-        if isinstance(options.validation, tuple):
-            patterns["validation"] = options.validation
+        if held_out := kind_named(options.kind).validation_paths(options, base):
+            patterns["validation"] = held_out
         files, entries, contents = {}, {}, {}
         for split, paths in patterns.items():
             try:

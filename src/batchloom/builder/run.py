@@ -2,46 +2,62 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
+from typing import Literal, get_args
 
 from batchloom.builder.assets import Workshop
-from batchloom.builder.built import find_inputs, plan_assets
+from batchloom.builder.built import find_inputs, open_store, plan_assets
 from batchloom.builder.executors import Submit, available_cores, local_executor
 from batchloom.builder.identity import source_key, source_label
 from batchloom.builder.jobs import Task
 from batchloom.builder.source import SourceBuild
 from batchloom.builder.summary import BuildSummary, SourceSummary
-from batchloom.errors import StoreError, UsageError
+from batchloom.errors import StoreError, UsageError, suggest
 from batchloom.recipe import Recipe, RecipeLike
-from batchloom.store import AssetEntry, Manifest, SourceEntry, Store, open_folder
-from batchloom.store.manifest import NewerStoreError
+from batchloom.store import AssetEntry, Manifest, SourceEntry, Store
+from batchloom.store.manifest import SOURCE_MANIFEST
 
 Progress = Callable[[str, int, int], None]
 """Called with what is being worked on, how much of it is done, and the total as far as it is known."""
+
+Engine = Literal["local", "ray"]
 
 # A worker takes about as long to start as this many jobs take to run.
 _JOBS_WORTH_A_POOL = 3
 
 
-def build(recipe: RecipeLike, *, workers: int | None = None, progress: Progress | None = None) -> BuildSummary:
-    """Build whatever is missing, changed or damaged. The store's bytes do not depend on `workers`.
+def build(
+    recipe: RecipeLike,
+    *,
+    workers: int | None = None,
+    engine: Engine = "local",
+    address: str | None = None,
+    progress: Progress | None = None,
+) -> BuildSummary:
+    """Build whatever is missing, changed or damaged. The store's bytes do not depend on `workers` or `engine`.
 
     The manifest is replaced last, so after a failure the earlier store is intact, and the next build continues from
     the finished shards. By default a build uses all cores, unless it is too small to gain from them.
+    With the engine `ray`, jobs run on the cluster at `address`, or on a private one on this machine.
     """
     started, recipe = time.perf_counter(), Recipe.load(recipe)
     if workers is not None and workers < 0:
         raise UsageError(f"workers={workers} is negative. Give 1 or more, or leave it out to use all cores.")
+    if engine not in get_args(Engine):
+        raise UsageError(f"There is no engine '{engine}'. {suggest(engine, get_args(Engine))}")
+    if address is not None and engine != "ray":
+        raise UsageError(f"The address {address} is for the engine ray. Choose that engine, or leave the address out.")
     cores, progress = available_cores() if workers is None else max(workers, 1), progress or (lambda *_: None)
     inputs = find_inputs(recipe)
-    store = Store(open_folder(recipe.store_location))
+    store = open_store(recipe)
     with store.folder.locked():
-        manifest = _earlier_manifest(store)
+        earlier, manifest = store.earlier_manifest(), Manifest()
         assets: dict[str, AssetEntry] = {}
         for name, plan in plan_assets(recipe).items():
-            entry, made_from = manifest.assets.get(plan.label), plan.made_from(inputs)
+            entry, made_from = earlier.assets.get(plan.label), plan.made_from(inputs)
             if (
                 not entry
                 or entry.made_from != made_from
@@ -54,18 +70,17 @@ def build(recipe: RecipeLike, *, workers: int | None = None, progress: Progress 
         keys = {name: source_key(options, assets, inputs[name]) for name, options in recipe.sources.items()}
         builds = {
             key: SourceBuild(
-                name, Task(store.folder.location, key, store, recipe.sources[name], assets, recipe.base), inputs[name]
+                name,
+                Task(store.folder.location, key, store, recipe.sources[name], assets, recipe.base),
+                inputs[name],
+                damaged,
             )
             for name, key in keys.items()
-            if not _is_intact(store, key)
+            if (damaged := _damaged(store, key))
         }
-        if (
-            workers is None
-            and sum(build.input_bytes / build.job_bytes for build in builds.values()) < _JOBS_WORTH_A_POOL
-        ):
-            cores = 1
-        with local_executor(cores) as submit:
-            _run(list(builds.values()), submit, 2 * cores, progress)
+        if builds:
+            with _executor(list(builds.values()), engine, address, workers, cores) as (submit, ahead):
+                _run(list(builds.values()), submit, ahead, progress)
 
         for name, options in recipe.sources.items():
             manifest.sources[source_label(name, options, assets)] = SourceEntry(name=name, key=keys[name])
@@ -74,20 +89,30 @@ def build(recipe: RecipeLike, *, workers: int | None = None, progress: Progress 
     return BuildSummary(store.folder.location, time.perf_counter() - started, sources)
 
 
-def _earlier_manifest(store: Store) -> Manifest:
+def _damaged(store: Store, key: str) -> set[str]:
+    """Return the names of a source's files that are missing or damaged."""
     try:
-        return store.manifest() or Manifest()
-    except NewerStoreError:
-        raise
-    except StoreError:  # It is only an index of what is there, and is made again.
-        return Manifest()
-
-
-def _is_intact(store: Store, key: str) -> bool:
-    try:
-        return not store.folder.damaged(store.source_folder(key), store.source(key).files())
+        return set(store.folder.damaged(store.source_folder(key), store.source(key).files()))
     except StoreError:
-        return False
+        return {f"{store.source_folder(key)}/{SOURCE_MANIFEST}"}
+
+
+@contextmanager
+def _executor(
+    builds: Sequence[SourceBuild], engine: Engine, address: str | None, workers: int | None, cores: int
+) -> Iterator[tuple[Submit, int]]:
+    """Yield a function that starts a job, and how many jobs to keep under way."""
+    if engine == "ray":
+        from batchloom.builder.ray_engine import ray_executor
+
+        with ray_executor(address, workers, cores) as executor:
+            yield executor
+        return
+    is_small = sum(build.input_bytes / build.job_bytes for build in builds) < _JOBS_WORTH_A_POOL
+    if (workers is None and is_small) or builds[0].task.location.startswith("memory://"):
+        cores = 1
+    with local_executor(cores) as submit:
+        yield submit, 2 * cores
 
 
 def _run(builds: Sequence[SourceBuild], submit: Submit, ahead: int, progress: Progress) -> None:

@@ -1,8 +1,9 @@
 """Building one source: cutting its files into jobs, and joining the jobs' receipts into its manifest."""
 
-import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,32 @@ from batchloom.blocks import BlockType
 from batchloom.builder.identity import SourceInputs
 from batchloom.builder.jobs import Job, Task
 from batchloom.errors import InputError, StoreError
-from batchloom.files import digest_files, digest_json
+from batchloom.files import digest_json
 from batchloom.jit import Array
 from batchloom.kinds import kind_named
 from batchloom.readers import Chunk, InputFile
-from batchloom.store import SPLITS, FileEntry, ShardEntry, SourceManifest, Split, SplitManifest, write_index
+from batchloom.store import (
+    SPLITS,
+    ColumnFile,
+    FileEntry,
+    Listed,
+    ShardEntry,
+    SourceManifest,
+    Split,
+    SplitManifest,
+    write_index,
+)
 
 _JOBS_AIMED_AT = 1024
 
 
 class SourceBuild:
-    def __init__(self, name: str, task: Task, inputs: SourceInputs) -> None:
+    """`damaged` names stored files that are known to be of no use."""
+
+    def __init__(self, name: str, task: Task, inputs: SourceInputs, damaged: Set[str] = frozenset()) -> None:
         self.name, self.task, self.inputs = name, task, inputs
+        self._folder, self._damaged = task.store.folder, damaged
+        self._receipt_entries: dict[str, FileEntry] = {}
         self._kind = kind_named(task.options.kind)
         self._receipts: dict[Split, list[str]] = {split: [] for split in SPLITS}
         self.input_bytes = sum(file.size for files in inputs.files.values() for file in files)
@@ -53,19 +68,40 @@ class SourceBuild:
         if group:
             yield group
 
+    @cached_property
+    def _left_by_earlier_builds(self) -> dict[str, Listed]:
+        listed = self._folder.listing(self.task.store.source_folder(self.task.key))
+        return {name: file for name, file in listed.items() if name not in self._damaged}
+
     def is_done(self, job: Job) -> bool:
-        try:
-            receipt = self.task.open(job.receipt)
+        if self.task.path(job.receipt) not in self._left_by_earlier_builds:
+            return False
+        with suppress(StoreError):
+            receipt = self._open(job.receipt)
             for name in receipt.names:
                 receipt.read(name)
-        except StoreError:
-            return False
-        files = [FileEntry(**shard["file"]) for shard in receipt.meta["shards"].values()]
-        return not self.task.store.folder.damaged(self.task.store.source_folder(self.task.key), files, reread=True)
+            if all(self._is_intact(FileEntry(**shard["file"])) for shard in receipt.meta["shards"].values()):
+                return True
+        self._receipt_entries.pop(job.receipt, None)
+        return False
+
+    def _is_intact(self, shard: FileEntry) -> bool:
+        name = self.task.path(shard.name)
+        file = self._left_by_earlier_builds.get(name)
+        # An upload arrives whole or not at all, and downloading it again would cost about as much as its job.
+        is_remote = self._folder.cache is not None
+        return file is not None and file.size == shard.size and (is_remote or self._folder.describe(name) == shard)
+
+    def _open(self, receipt: str) -> ColumnFile:
+        name = self.task.path(receipt)
+        if (entry := self._receipt_entries.get(receipt) or self._folder.describe(name)) is None:
+            raise StoreError(f"{self._folder.location}/{name} was removed during the build. Run the build again.")
+        self._receipt_entries[receipt] = entry
+        return self._folder.columns(name, entry)
 
     def _columns(self, split: Split, column: str) -> Iterator[Array]:
         for name in self._all_receipts():
-            receipt = self.task.open(name)
+            receipt = self._open(name)
             if split in receipt.meta["shards"]:
                 yield receipt.read(f"{split}/{column}")
 
@@ -84,7 +120,7 @@ class SourceBuild:
         read = 0
         # Records of ready-made validation files are numbered after the training ones.
         for name in self._all_receipts():
-            meta = task.open(name).meta
+            meta = self._open(name).meta
             for split, shard in meta["shards"].items():
                 shards[split].append(shard | {"first_record": read})
             read += meta["read"]
@@ -94,11 +130,6 @@ class SourceBuild:
             raise self._empty(read, rejected)
         codes: dict[BlockType, int] = {}
         splits = {split: self._finish_split(split, shards[split], codes) for split in SPLITS}
-        paths = [task.store.folder.local_path(task.path(name)) for name in self._all_receipts()]
-        receipts = [
-            FileEntry(name=name, digest=digest, size=os.path.getsize(path))
-            for name, path, digest in zip(self._all_receipts(), paths, digest_files(paths), strict=True)
-        ]
         source = SourceManifest(
             kind=task.options.kind,
             read=read,
@@ -106,7 +137,7 @@ class SourceBuild:
             notes=notes,
             block_types=list(codes),
             splits=splits,
-            receipts=receipts,
+            receipts=[self._receipt_entries[name] for name in self._all_receipts()],
         )
         task.store.write_source(task.key, source)
         return source
@@ -114,12 +145,12 @@ class SourceBuild:
     def _spoil_receipts(self) -> None:
         # Their shards may hold the new content under the old content's key.
         for name in self._all_receipts():
-            with self.task.store.folder.writing(self.task.path(name)) as path:
+            with self._folder.writing(self.task.path(name)) as path:
                 path.write_bytes(b"")
 
     def _finish_split(self, split: Split, shards: list[dict[str, Any]], codes: dict[BlockType, int]) -> SplitManifest:
         name = f"{split}.index"
-        with self.task.store.folder.writing(self.task.path(name)) as path:
+        with self._folder.writing(self.task.path(name)) as path:
             digest, size = write_index(path, lambda: self._columns(split, "lengths"))
         totals = {key: sum(shard[key] for shard in shards) for key in ("samples", "tokens", "trained_tokens")}
         content = [totals, sum(shard["token_sum"] for shard in shards)]

@@ -1,7 +1,9 @@
-"""`batchloom build` and `verify`."""
+"""`batchloom build`, `verify` and `clean`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter
 
 from batchloom.cli.output import JsonFlag, console, print_json, printable, progress_bars
 
@@ -9,7 +11,15 @@ if TYPE_CHECKING:
     from batchloom.builder import BuildSummary
 
 
-def build(recipe: str, /, *, workers: int | None = None, json: JsonFlag = False) -> None:
+def build(
+    recipe: str,
+    /,
+    *,
+    workers: int | None = None,
+    engine: Literal["local", "ray"] = "local",
+    address: str | None = None,
+    json: JsonFlag = False,
+) -> None:
     """Build a recipe's store, or whatever is missing, changed or damaged in it.
 
     Parameters
@@ -18,11 +28,15 @@ def build(recipe: str, /, *, workers: int | None = None, json: JsonFlag = False)
         The recipe's YAML file.
     workers
         The number of processes; by default all cores.
+    engine
+        Where the jobs run: in processes on this machine, or on Ray.
+    address
+        The Ray cluster's HOST:PORT, or `auto` on one of its nodes; by default Ray is started on this machine.
     """
     from batchloom import builder
 
     with progress_bars() as progress:
-        summary = builder.build(recipe, workers=workers, progress=progress)
+        summary = builder.build(recipe, workers=workers, engine=engine, address=address, progress=progress)
     if json:
         print_json(asdict(summary))
     else:
@@ -57,10 +71,54 @@ def verify(recipe: str, /, *, json: JsonFlag = False) -> None:
     recipe
         The recipe's YAML file.
     """
-    from batchloom import builder
+    from batchloom.builder import upkeep
 
-    files = builder.verify(recipe)
+    try:
+        files = upkeep.verify(recipe)
+    except upkeep.DamagedStoreError as error:
+        if json:
+            print_json({"intact": False, "damaged": error.files})
+        raise
     if json:
         print_json({"intact": True, "files": files})
     else:
         print(f"All {files} files are intact.")
+
+
+def clean(
+    recipe: str,
+    /,
+    *more: str,
+    only: Annotated[bool, Parameter(negative="")] = False,
+    dry_run: Annotated[bool, Parameter(negative="")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Remove the shards that nothing uses any more from a recipe's store.
+
+    Parameters
+    ----------
+    recipe
+        The recipe's YAML file.
+    more
+        Further recipes that share the store.
+    only
+        Keep only what the named recipes use: remove what other recipes, or earlier settings, have built there.
+    dry_run
+        Say what would be removed, and remove nothing.
+    """
+    from rich.filesize import decimal
+
+    from batchloom import builder
+
+    summary = builder.clean(recipe, *more, only=only, dry_run=dry_run)
+    if json:
+        print_json(asdict(summary) | {"dry_run": dry_run})
+        return
+    print(
+        f"{'Would remove' if dry_run else 'Removed'} {summary.removed_files:,} file(s), "
+        f"{decimal(summary.removed_bytes)}, from {printable(summary.store)}; {decimal(summary.kept_bytes)} are in use."
+    )
+    if summary.other_bytes:
+        print(f"Of those, other recipes or earlier settings built {decimal(summary.other_bytes)}; --only removes that.")
+    if summary.spared_bytes:
+        print(f"Another {decimal(summary.spared_bytes)} may belong to a running build, and can be removed after a day.")

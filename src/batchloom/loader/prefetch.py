@@ -1,9 +1,12 @@
 """Making batches ahead of the caller, on threads: collation is compiled and releases the GIL."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
+
+from batchloom.retrying import give_up_when
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -16,7 +19,8 @@ def prefetched(
     if not workers:
         yield from map(function, items)
         return
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="batchloom")
+    unwanted = threading.Event()
+    pool = ThreadPoolExecutor(workers, "batchloom", give_up_when, (unwanted,))
     waiting: deque[Future[Result]] = deque()
     try:
         for item in items:
@@ -26,4 +30,5 @@ def prefetched(
         while waiting:
             yield waiting.popleft().result()
     finally:
+        unwanted.set()
         pool.shutdown(wait=False, cancel_futures=True)

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchloom.errors import InputError
-from batchloom.files import filesystem, is_url
+from batchloom.files import filesystem, is_url, remote_info
 from batchloom.readers.formats import FORMATS, suffix_of
+from batchloom.retrying import with_retries
 
 logger = logging.getLogger(__name__)
 _PAPERWORK = ("readme", "license", "licence")
@@ -42,7 +43,7 @@ def find_files(patterns: Sequence[str], base: str, suffixes: Collection[str] = F
     sizes: dict[str, int] = {}
     for pattern in patterns:
         location = resolve(pattern, base)
-        system = _Remote(location) if is_url(location) else _Local()
+        system = _Remote() if is_url(location) else _Local()
         # The recipe's own folder may have brackets in its name; they are no part of the pattern.
         matches = [location] if system.exists(location) else system.glob(resolve(pattern, glob.escape(base)))
         if not matches:
@@ -53,8 +54,18 @@ def find_files(patterns: Sequence[str], base: str, suffixes: Collection[str] = F
                 sizes |= {file: listing[file] for file in _choose_from_folder(match, listing, suffixes)}
             else:
                 sizes[match] = system.size(match)
-    shared = len(os.path.commonprefix([posixpath.dirname(file) + "/" for file in sizes]).rpartition("/")[0]) + 1
-    return [InputFile(file, file[shared:] if shared > 1 else file, sizes[file]) for file in sorted(sizes)]
+    places = {file: _without_host(file) for file in sizes}
+    shared = "".join(os.path.commonprefix(list(places.values())).rpartition("/")[:2])
+    ordered = sorted(sizes, key=lambda file: (places[file], file))
+    return [InputFile(file, places[file].removeprefix(shared), sizes[file]) for file in ordered]
+
+
+def _without_host(location: str) -> str:
+    """A file's name and its place in the order must not depend on which server or bucket holds it."""
+    if not is_url(location):
+        return location
+    host, _, path = location.split("://", 1)[1].partition("/")
+    return f"/{path or host}"
 
 
 def _choose_from_folder(folder: str, listing: Iterable[str], suffixes: Collection[str]) -> list[str]:
@@ -100,15 +111,43 @@ class _Local:
 
 
 class _Remote:
-    def __init__(self, url: str) -> None:
-        self._system: Any = filesystem(url)
-        self._system.invalidate_cache()
-        self.exists, self.is_folder, self.size = self._system.exists, self._system.isdir, self._system.size
+    """Remembers what listings say, so that a glob's matches need no request each."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, Any] = {}
+
+    def exists(self, url: str) -> bool:
+        try:
+            self._seen[url] = remote_info(url)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def is_folder(self, url: str) -> bool:
+        return bool(self._seen[url]["type"] == "directory")
+
+    def size(self, url: str) -> int:
+        # An HTTP listing gives no sizes, and they decide how a source is cut into shards.
+        size = self._seen[url]["size"]
+        return int((remote_info(url)["size"] or 0) if size is None else size)
 
     def glob(self, pattern: str) -> list[str]:
-        matches = map(self._system.unstrip_protocol, self._system.glob(pattern))
-        return [match for match in matches if not posixpath.basename(match).startswith(".")]
+        return [match for match in self._list("glob", pattern) if not posixpath.basename(match).startswith(".")]
 
     def walk(self, folder: str) -> dict[str, int]:
-        found = self._system.find(folder, detail=True)
-        return {self._system.unstrip_protocol(path): entry["size"] for path, entry in found.items()}
+        # The file system spells a URL in its own way, and the caller looks for `folder` at the start of each.
+        system = filesystem(folder)
+        spelt = system.unstrip_protocol(system._strip_protocol(folder)).rstrip("/")
+        files = [file for file in self._list("find", folder) if not file.endswith("/")]
+        return {folder.rstrip("/") + file.removeprefix(spelt): self.size(file) for file in files}
+
+    def _list(self, method: str, url: str) -> list[str]:
+        system = filesystem(url)
+        system.invalidate_cache()
+        try:
+            found = with_retries(lambda: getattr(system, method)(url, detail=True), url)
+        except FileNotFoundError:
+            return []
+        listed = {system.unstrip_protocol(path): info for path, info in found.items()}
+        self._seen |= listed
+        return list(listed)

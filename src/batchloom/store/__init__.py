@@ -1,15 +1,14 @@
 """Immutable memory-mapped shards and their manifests. `docs/architecture.md` describes the layout."""
 
 from batchloom.store.columns import ColumnFile, write_columns
-from batchloom.store.folder import Folder, open_folder
+from batchloom.store.entries import FileEntry, ShardEntry
+from batchloom.store.folder import Folder, Listed, open_folder
 from batchloom.store.index import write_index
 from batchloom.store.manifest import (
     FORMAT_VERSION,
     SPLITS,
     AssetEntry,
-    FileEntry,
     Manifest,
-    ShardEntry,
     SourceEntry,
     SourceManifest,
     Split,
@@ -28,6 +27,7 @@ __all__ = [
     "ColumnFile",
     "FileEntry",
     "Folder",
+    "Listed",
     "Manifest",
     "Sample",
     "SampleTable",

@@ -8,6 +8,7 @@ The header and every column start on a page boundary. Numbers are little-endian.
 import json
 import math
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from batchloom.store.pages import PAGE_BYTES, is_intact, page_sums
 
 _MAGIC = b"BLOOMCOL"
 _WRITE_BYTES = 4 << 20
+_MEND = "Run `batchloom verify`, then `batchloom build` to mend it."
 
 
 def write_columns(path: Path, columns: Mapping[str, Array], meta: Mapping[str, Any]) -> tuple[str, int]:
@@ -57,30 +59,40 @@ def _padded_blocks(values: Array) -> Iterator[Array]:
         yield block
 
 
+def _map(path: str) -> Any:
+    try:
+        with pyarrow.memory_map(path) as file:  # Unlike Python's own map, this one outlives its descriptor.
+            return file.read_buffer()
+    except FileNotFoundError as error:
+        raise StoreError(f"{path} is missing from the store. Run `batchloom build` to write it again.") from error
+
+
+@lru_cache(maxsize=256)
+def _dtype(description: str) -> np.dtype[Any]:
+    return np.lib.format.descr_to_dtype(json.loads(description))
+
+
 class ColumnFile:
     """An open file of columns. It holds no file descriptor, so thousands can be open at once.
 
-    `address` and `sums_address` are for compiled readers, and are valid while this object lives.
+    `address` and `sums_address` are for compiled readers, and are valid while `mapping` lives. That is a small
+    object, from which the file can be opened again at the same address.
     """
 
-    def __init__(self, path: str, size: int | None = None) -> None:
-        self.path = path
-        try:
-            with pyarrow.memory_map(path) as file:  # Unlike Python's own map, this one outlives its descriptor.
-                self._buffer = file.read_buffer()
-        except FileNotFoundError as error:
-            raise StoreError(f"{path} is missing from the store. Run `batchloom build` to write it again.") from error
-        self._bytes = np.frombuffer(self._buffer, np.uint8)
+    def __init__(self, path: str, size: int | None = None, *, mapping: Any = None, remedy: str = _MEND) -> None:
+        self.path, self._remedy = path, remedy
+        self.mapping = _map(path) if mapping is None else mapping
+        self._bytes = np.frombuffer(self.mapping, np.uint8)
         pages, excess = divmod(len(self._bytes), PAGE_BYTES + 4)
         if excess or not pages or size not in (None, len(self._bytes)):
             raise self.damaged()
-        self.address = int(self._buffer.address)
+        self.address = int(self.mapping.address)
         self.sums_address = self.address + pages * PAGE_BYTES
         header_size = int.from_bytes(self._verified(8, 16).tobytes(), "little")
         header = json.loads(self._verified(16, 16 + header_size).tobytes())
         self.meta: dict[str, Any] = header["meta"]
         self._columns = {
-            name: (np.lib.format.descr_to_dtype(descr), tuple(shape), _whole_pages(16 + header_size) + offset)
+            name: (_dtype(json.dumps(descr)), tuple(shape), _whole_pages(16 + header_size) + offset)
             for name, (descr, shape, offset) in header["columns"].items()
         }
 
@@ -109,6 +121,4 @@ class ColumnFile:
         return view
 
     def damaged(self) -> StoreError:
-        return StoreError(
-            f"{self.path} is truncated or damaged. Run `batchloom verify`, then `batchloom build` to mend it."
-        )
+        return StoreError(f"{self.path} is truncated or damaged. {self._remedy}")

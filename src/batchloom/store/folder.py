@@ -2,16 +2,29 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from batchloom.errors import StoreError
-from batchloom.files import TEMPORARY_SUFFIX, atomic_path, digest_files, is_url
-from batchloom.store.manifest import FileEntry
+from batchloom.files import TEMPORARY_SUFFIX, atomic_path, digest_file, digest_files, is_url
+from batchloom.store.cache_options import CacheOptions
+from batchloom.store.columns import ColumnFile
+from batchloom.store.entries import FileEntry
+
+if TYPE_CHECKING:
+    from batchloom.store.cache import Cache
 
 logger = logging.getLogger(__name__)
+
+
+class Listed(NamedTuple):
+    """`modified` is in seconds since 1970. `version` changes with the content, where a server gives such a thing."""
+
+    size: int
+    modified: float
+    version: str | None = None
 
 
 class Folder(Protocol):
@@ -19,29 +32,52 @@ class Folder(Protocol):
 
     location: str
 
+    @property
+    def cache(self) -> "Cache | None":
+        """Where this machine keeps copies of the files; None if they are on it already."""
+
     def read(self, name: str) -> bytes | None:
         """Return a small file's content, or None if there is no such file."""
 
-    def local_path(self, name: str, entry: FileEntry | None = None) -> str:
-        """Return a path on this machine at which the file can be mapped."""
+    def describe(self, name: str) -> FileEntry | None:
+        """Read a file and return its digest and size, or None if there is no such file."""
 
-    def writing(self, name: str) -> AbstractContextManager[Path]:
-        """Yield a local path to write, and publish it whole under `name` if the block succeeds."""
+    def local_path(self, name: str, entry: FileEntry) -> str:
+        """Bring a file to this machine and return its path. In a cache it may be gone a moment later."""
+
+    def columns(self, name: str, entry: FileEntry, mapping: Any = None) -> ColumnFile:
+        """Map a file of columns, unless its `mapping` from an earlier call is given."""
+
+    def listing(self, prefix: str) -> dict[str, Listed]:
+        """Return all files below `prefix` by name."""
 
     def damaged(self, prefix: str, entries: Sequence[FileEntry], *, reread: bool = False) -> list[str]:
         """Return those of the files below `prefix` that are missing or differ from their entries."""
 
+    def writing(self, name: str) -> AbstractContextManager[Path]:
+        """Yield a local path to write, and publish it whole under `name` if the block succeeds."""
+
+    def update(self, name: str, change: Callable[[bytes | None], bytes]) -> None:
+        """Replace a small file by `change(content)`, within `locked`. Changing twice must equal changing once."""
+
+    def remove(self, names: Sequence[str]) -> None: ...
+
     def locked(self) -> AbstractContextManager[None]:
-        """Keep other builds out."""
+        """Keep other builds out, where that is possible."""
 
 
-def open_folder(location: str) -> Folder:
-    if is_url(location):
-        raise StoreError(f"The store {location} is a URL, and only folders are supported. Give a folder.")
-    return LocalFolder(location)
+def open_folder(location: str, cache: CacheOptions | None = None) -> Folder:
+    location = location.removeprefix("file://")
+    if not is_url(location):
+        return LocalFolder(location)
+    from batchloom.store.remote_folder import RemoteFolder
+
+    return RemoteFolder(location, cache or CacheOptions())
 
 
 class LocalFolder:
+    cache = None
+
     def __init__(self, location: str) -> None:
         self.location = location
 
@@ -51,19 +87,51 @@ class LocalFolder:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
+    def describe(self, name: str) -> FileEntry | None:
+        path = self.local_path(name)
+        with suppress(FileNotFoundError):
+            return FileEntry(name=os.path.basename(path), digest=digest_file(path), size=os.path.getsize(path))
+        return None
+
     def local_path(self, name: str, entry: FileEntry | None = None) -> str:
         return os.path.join(self.location, name)
 
-    @contextmanager
-    def writing(self, name: str) -> Iterator[Path]:
-        with self._write_errors(), atomic_path(Path(self.location, name)) as temporary:
-            yield temporary
+    def columns(self, name: str, entry: FileEntry, mapping: Any = None) -> ColumnFile:
+        return ColumnFile(self.local_path(name), entry.size, mapping=mapping)
+
+    def listing(self, prefix: str) -> dict[str, Listed]:
+        listed = {}
+        for parent, _, files in os.walk(self.local_path(prefix)):
+            folder = Path(parent).relative_to(self.location).as_posix()
+            for file in files:
+                status = os.lstat(os.path.join(parent, file))
+                listed[f"{folder}/{file}"] = Listed(status.st_size, status.st_mtime)
+        return listed
 
     def damaged(self, prefix: str, entries: Sequence[FileEntry], *, reread: bool = False) -> list[str]:
         paths = {f"{prefix}/{entry.name}": self.local_path(f"{prefix}/{entry.name}") for entry in entries}
         present = [name for name, path in paths.items() if os.path.isfile(path)]
         digests = dict(zip(present, digest_files([paths[name] for name in present], reread=reread), strict=True))
         return [name for name, entry in zip(paths, entries, strict=True) if digests.get(name) != entry.digest]
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        with self._write_errors(), atomic_path(Path(self.location, name)) as temporary:
+            yield temporary
+
+    def update(self, name: str, change: Callable[[bytes | None], bytes]) -> None:
+        before = self.read(name)
+        if (after := change(before)) != before:
+            with self.writing(name) as path:
+                path.write_bytes(after)
+
+    def remove(self, names: Sequence[str]) -> None:
+        paths = [Path(self.location, name) for name in names]
+        for path in paths:
+            path.unlink(missing_ok=True)
+        for folder in {path.parent for path in paths}:
+            with suppress(OSError):  # It is not empty.
+                folder.rmdir()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -78,13 +146,18 @@ class LocalFolder:
                 logger.warning("Another build is writing to %s; waiting for it to finish.", self.location)
                 lock.acquire()
         try:
-            # Left by a build that was killed. The store's folder may hold other things, so look only at our own places.
-            for place in ("", "sources/*/", "assets/*/"):
-                for leftover in Path(self.location).glob(f"{place}.*{TEMPORARY_SUFFIX}"):
-                    leftover.unlink(missing_ok=True)
+            self._remove_leftovers()  # Of a build that was killed.
             yield
         finally:
+            with suppress(OSError):
+                self._remove_leftovers()  # Of this build's workers that were.
             lock.release()
+
+    def _remove_leftovers(self) -> None:
+        # The store's folder may hold other things, so look only at our own places.
+        for place in ("", "sources/*/", "assets/*/"):
+            for leftover in Path(self.location).glob(f"{place}.*{TEMPORARY_SUFFIX}"):
+                leftover.unlink(missing_ok=True)
 
     @contextmanager
     def _write_errors(self) -> Iterator[None]:

@@ -1,15 +1,19 @@
 """What a store says about itself. Nothing here holds a time or an absolute path."""
 
 import json
-from typing import Literal, Self
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal, Self
 
+import xxhash
 from pydantic import BaseModel, ValidationError
 
 from batchloom.blocks import BlockType
 from batchloom.errors import StoreError
 from batchloom.files import digest_json
+from batchloom.store.entries import FileEntries, FileEntry, ShardEntries, canonical_json, pack_if_entry
 
 FORMAT_VERSION = 1
+SOURCE_MANIFEST = "source.json"
 Split = Literal["train", "validation"]
 SPLITS: tuple[Split, ...] = ("train", "validation")
 
@@ -21,6 +25,8 @@ class NewerStoreError(StoreError):
 class Document(BaseModel):
     """A JSON file that carries the format version and its own checksum."""
 
+    packs_entries: ClassVar[bool] = False
+
     def to_bytes(self) -> bytes:
         content = self.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
         return json.dumps(content | {"checksum": digest_json(content)}, sort_keys=True, indent=1).encode()
@@ -28,31 +34,38 @@ class Document(BaseModel):
     @classmethod
     def from_bytes(cls, data: bytes, location: str) -> Self:
         try:
-            content = json.loads(data)
+            content = json.loads(data, object_hook=pack_if_entry if cls.packs_entries else None)
             if content["format_version"] > FORMAT_VERSION:
                 raise NewerStoreError(
                     f"{location} has format version {content['format_version']}, and this batchloom reads up to "
                     f"{FORMAT_VERSION}. Upgrade batchloom, or give the recipe another `store`."
                 )
-            if content.pop("checksum") == digest_json(content):
+            checksum, digest = content.pop("checksum"), xxhash.xxh3_128()
+            for part in _canonical_parts(content):
+                digest.update(part)
+            if checksum == digest.hexdigest():
                 return cls.model_validate(content)
         except (ValueError, KeyError, TypeError, ValidationError):
             pass
         raise StoreError(f"{location} is damaged. Run `batchloom build` to write it again.")
 
 
-class FileEntry(BaseModel):
-    name: str
-    digest: str
-    size: int
-
-
-class ShardEntry(FileEntry):
-    """`block_types` gives, for each type code in the shard, its place in the source's list."""
-
-    samples: int
-    first_record: int
-    block_types: list[int]
+def _canonical_parts(value: Any) -> Iterator[bytes]:
+    """Yield, bit by bit, the text that `digest_json` hashes. Packed entries are that text already."""
+    if isinstance(value, dict):
+        yield b"{"
+        for place, key in enumerate(sorted(value)):
+            yield f"{', ' * bool(place)}{canonical_json(key)}: ".encode()
+            yield from _canonical_parts(value[key])
+        yield b"}"
+    elif isinstance(value, list):
+        yield b"["
+        for place, item in enumerate(value):
+            yield b", " * bool(place)
+            yield from _canonical_parts(item)
+        yield b"]"
+    else:
+        yield value if isinstance(value, bytes) else canonical_json(value).encode()
 
 
 class SplitManifest(BaseModel):
@@ -62,13 +75,15 @@ class SplitManifest(BaseModel):
     tokens: int
     trained_tokens: int
     content: str
-    inputs: list[FileEntry]
+    inputs: FileEntries
     index: FileEntry
-    shards: list[ShardEntry]
+    shards: ShardEntries
 
 
 class SourceManifest(Document):
     """`read` and `rejected` count records; `notes` holds whatever else the kind counted."""
+
+    packs_entries: ClassVar[bool] = True
 
     kind: str
     read: int
@@ -76,7 +91,7 @@ class SourceManifest(Document):
     notes: dict[str, int]
     block_types: list[BlockType]
     splits: dict[Split, SplitManifest]
-    receipts: list[FileEntry]
+    receipts: FileEntries
 
     def files(self) -> list[FileEntry]:
         return [*(file for split in self.splits.values() for file in (split.index, *split.shards)), *self.receipts]

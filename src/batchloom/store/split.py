@@ -1,35 +1,58 @@
 """One split of one source, open for reading. Its samples are numbered in file order."""
 
+import threading
 from bisect import bisect_right
+from collections.abc import MutableMapping
 from functools import cached_property
 from itertools import accumulate
+from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from batchloom.jit import Array
 from batchloom.plan import Histogram
 from batchloom.store.columns import ColumnFile
-from batchloom.store.manifest import FileEntry, SourceManifest, Split
+from batchloom.store.entries import FileEntry
+from batchloom.store.manifest import SourceManifest, Split
 from batchloom.store.samples import Sample
 from batchloom.store.shard import Shard
 from batchloom.store.store import Store
 
+# An open shard takes some kilobytes, so only this many are kept. The others stay mapped, and are quick to open.
+_RECENT_SHARDS = 512
+
 
 class StoredSplit:
-    """Files are mapped when they are first needed."""
+    """Files are mapped when they are first needed. Those of a local store then stay mapped."""
 
     def __init__(self, store: Store, key: str, source: SourceManifest, split: Split) -> None:
         self._store, self.key = store, key
         self.source, self.manifest = source, source.splits[split]
         self.shard_starts = [0, *accumulate(shard.samples for shard in self.manifest.shards)]
-        self._shards: dict[int, Shard] = {}
+        self.keeps_mappings = True
+        self._mappings: MutableMapping[int, Any] = {}
+        self._recent: dict[int, Shard] = {}
+        self._opening = threading.Lock()
+        if store.folder.cache is not None:
+            self.unmap_unused()
+
+    def unmap_unused(self) -> None:
+        """From now on, keep a shard mapped only while somebody holds it or one of its arrays."""
+        self.keeps_mappings, self._mappings, self._recent = False, WeakValueDictionary(self._mappings), {}
 
     def __len__(self) -> int:
         return self.manifest.samples
 
-    def _open(self, entry: FileEntry) -> ColumnFile:
-        name = f"{self._store.source_folder(self.key)}/{entry.name}"
-        return ColumnFile(self._store.folder.local_path(name, entry), entry.size)
+    def _name(self, entry: FileEntry) -> str:
+        return f"{self._store.source_folder(self.key)}/{entry.name}"
+
+    def _open(self, entry: FileEntry, mapping: Any = None) -> ColumnFile:
+        return self._store.folder.columns(self._name(entry), entry, mapping)
+
+    def fetch(self, entry: FileEntry) -> None:
+        """Bring one of the split's files to this machine, without mapping it."""
+        self._store.folder.local_path(self._name(entry), entry)
 
     @cached_property
     def index(self) -> ColumnFile:
@@ -47,12 +70,26 @@ class StoredSplit:
         """Return the numbers of the samples whose ranks by length are in [start, stop)."""
         return self.index.read("order", start, stop)
 
+    def shard_file(self, number: int) -> ColumnFile:
+        """Open a shard's file: at the same address, for as long as anybody holds its `mapping`."""
+        entry = self.manifest.shards[number]
+        if (mapping := self._mappings.get(number)) is None:
+            file = self._open(entry)
+            with self._opening:  # Of two threads, the first wins: its addresses may be in use.
+                mapping = self._mappings.setdefault(number, file.mapping)
+            if mapping is file.mapping:
+                return file
+        return self._open(entry, mapping)
+
     def shard(self, number: int) -> Shard:
-        if number not in self._shards:
-            entry = self.manifest.shards[number]
-            shard = Shard(self._open(entry), [self.source.block_types[code] for code in entry.block_types])
-            self._shards.setdefault(number, shard)  # Of two threads, the first wins: its addresses may be in use.
-        return self._shards[number]
+        if (shard := self._recent.get(number)) is None:
+            block_types = [self.source.block_types[code] for code in self.manifest.shards[number].block_types]
+            shard = Shard(self.shard_file(number), block_types)
+            if self.keeps_mappings:
+                if len(self._recent) >= _RECENT_SHARDS:
+                    self._recent = {}
+                self._recent[number] = shard
+        return shard
 
     def _locate(self, sample: int) -> tuple[int, int]:
         shard = bisect_right(self.shard_starts, sample) - 1
@@ -84,5 +121,5 @@ class StoredSplit:
 
     def content_hashes(self) -> Array:
         """Return the 64-bit hash of each sample's raw content: equal content has equal hashes in any source."""
-        parts = [self.shard(shard).file.read("hashes") for shard in range(len(self.manifest.shards))]
+        parts = [self.shard(shard).file.read("hashes").copy() for shard in range(len(self.manifest.shards))]
         return np.concatenate([np.empty(0, np.uint64), *parts])

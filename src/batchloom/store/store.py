@@ -1,11 +1,12 @@
 """A store: assets and sources under keys that follow from their content, and the manifest that publishes them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Set
 
 from batchloom.errors import StoreError
 from batchloom.files import digest_bytes, digest_json
+from batchloom.store.entries import FileEntry
 from batchloom.store.folder import Folder
-from batchloom.store.manifest import AssetEntry, Document, FileEntry, Manifest, SourceManifest
+from batchloom.store.manifest import SOURCE_MANIFEST, AssetEntry, Manifest, NewerStoreError, SourceManifest
 
 _MANIFEST = "manifest.json"
 
@@ -20,9 +21,35 @@ class Store:
         data = self.folder.read(_MANIFEST)
         return None if data is None else Manifest.from_bytes(data, f"{self.folder.location}/{_MANIFEST}")
 
-    def publish(self, manifest: Manifest) -> None:
-        if self.folder.read(_MANIFEST) != manifest.to_bytes():
-            self._write(_MANIFEST, manifest)
+    def earlier_manifest(self) -> Manifest:
+        """Return the manifest to build on: an empty one if there is none, or if it is damaged."""
+        return self._sound_or_empty(self.folder.read(_MANIFEST))
+
+    def _sound_or_empty(self, data: bytes | None) -> Manifest:
+        try:
+            return Manifest.from_bytes(data or b"", f"{self.folder.location}/{_MANIFEST}")
+        except NewerStoreError:
+            raise
+        except StoreError:  # It is only an index of what is there, and is made again.
+            return Manifest()
+
+    def published_at(self) -> float:
+        return max((file.modified for file in self.folder.listing(_MANIFEST).values()), default=0)
+
+    def publish(self, entries: Manifest) -> None:
+        """Add entries to the manifest as it is now, keeping whatever other builds have published meanwhile."""
+        self._revise(lambda now: Manifest(assets=now.assets | entries.assets, sources=now.sources | entries.sources))
+
+    def withdraw(self, asset_labels: Set[str], source_labels: Set[str]) -> None:
+        self._revise(
+            lambda now: Manifest(
+                assets={label: entry for label, entry in now.assets.items() if label not in asset_labels},
+                sources={label: entry for label, entry in now.sources.items() if label not in source_labels},
+            )
+        )
+
+    def _revise(self, change: Callable[[Manifest], Manifest]) -> None:
+        self.folder.update(_MANIFEST, lambda data: change(self._sound_or_empty(data)).to_bytes())
 
     @staticmethod
     def source_folder(key: str) -> str:
@@ -33,14 +60,15 @@ class Store:
         return f"assets/{key}"
 
     def source(self, key: str) -> SourceManifest:
-        name = f"{self.source_folder(key)}/source.json"
+        name = f"{self.source_folder(key)}/{SOURCE_MANIFEST}"
         data = self.folder.read(name)
         if data is None:
             raise StoreError(f"{self.folder.location}/{name} is missing. Run `batchloom build` to write it again.")
         return SourceManifest.from_bytes(data, f"{self.folder.location}/{name}")
 
     def write_source(self, key: str, source: SourceManifest) -> None:
-        self._write(f"{self.source_folder(key)}/source.json", source)
+        with self.folder.writing(f"{self.source_folder(key)}/{SOURCE_MANIFEST}") as path:
+            path.write_bytes(source.to_bytes())
 
     def asset(self, entry: AssetEntry) -> dict[str, bytes]:
         """Return an asset's files by name."""
@@ -66,7 +94,3 @@ class Store:
             with self.folder.writing(f"{self.asset_folder(key)}/{name}") as path:
                 path.write_bytes(data)
         return AssetEntry(key=key, made_from=made_from, files=files, facts=dict(facts))
-
-    def _write(self, name: str, document: Document) -> None:
-        with self.folder.writing(name) as path:
-            path.write_bytes(document.to_bytes())

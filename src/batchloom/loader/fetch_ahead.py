@@ -1,0 +1,156 @@
+"""For a store at a URL: downloading the shards of the windows ahead, as far as the cache has room for them.
+
+Ranks need not talk to each other. All see the same windows and want the same shards, and one downloads each.
+"""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from batchloom.batches.base import Collator
+from batchloom.errors import BatchloomError
+from batchloom.plan import Position, Stream
+from batchloom.retrying import give_up_when
+from batchloom.store.cache import Cache
+
+logger = logging.getLogger(__name__)
+
+_DOWNLOADS_AT_ONCE = 4
+_WINDOWS_AHEAD = 32
+# A window's shards are kept for this many steps after it, for ranks of the machine that are a little behind.
+_STEPS_BEHIND = 4
+
+
+class _Step(Protocol):
+    @property
+    def following(self) -> Position: ...
+
+
+Step = TypeVar("Step", bound=_Step)
+
+
+def fetching_ahead(
+    steps: Iterator[Step], start: Position, stream: Stream, collator: Collator, *, depth: int
+) -> Iterator[Step]:
+    """Pass on the steps of one pass, `depth` of which may wait to be collated, and fetch what later ones will need.
+
+    This only saves time: collating fetches whatever is missing, and it is there that an error is raised.
+    """
+    cache = collator.built.store.folder.cache
+    return steps if cache is None else _follow(steps, start, _Fetcher(cache, stream, start.epoch, collator), depth)
+
+
+def _follow(steps: Iterator[Step], start: Position, fetcher: "_Fetcher", depth: int) -> Generator[Step, None, None]:
+    recent = deque([start.window], maxlen=depth + _STEPS_BEHIND + 1)
+    try:
+        for step in steps:
+            fetcher.aim(recent[0], recent[-1])
+            yield step
+            recent.append(max(step.following.window, recent[-1]))  # After a pass's last step comes window 0.
+    finally:
+        fetcher.stop()
+
+
+class _Fetcher:
+    """Its thread lives only while there is something to fetch, so an abandoned iterator holds up nothing."""
+
+    def __init__(self, cache: Cache, stream: Stream, epoch: int, collator: Collator) -> None:
+        self._cache, self._stream, self._epoch, self._collator = cache, stream, epoch, collator
+        self._shards = collator.shards
+        self._indexes = [source.stored.manifest.index for source in collator.sources]
+        self._room = cache.capacity - sum(index.size for index in self._indexes)
+        self._needs: dict[int, dict[int, int]] = {}
+        self._aim, self._is_busy, self._has_warned = (-1, -1), False, False
+        self._lock, self._unwanted = threading.Lock(), threading.Event()
+
+    def aim(self, oldest: int, current: int) -> None:
+        """Say which windows are in use."""
+        with self._lock:
+            if (oldest, current) == self._aim:
+                return
+            self._aim, was_busy, self._is_busy = (oldest, current), self._is_busy, True
+        if not was_busy:
+            threading.Thread(target=self._work, name="batchloom-fetch", daemon=True).start()
+
+    def stop(self) -> None:
+        self._unwanted.set()
+
+    def _work(self) -> None:
+        while True:
+            aim = self._aim
+            # The pool refuses work once the interpreter is exiting.
+            with suppress(BatchloomError, RuntimeError):
+                self._fetch(aim)
+            with self._lock:
+                if aim == self._aim or self._unwanted.is_set():
+                    self._is_busy = False
+                    return
+
+    def _fetch(self, aim: tuple[int, int]) -> None:
+        def download(number: int) -> None:
+            if aim == self._aim and not self._unwanted.is_set() and threading.main_thread().is_alive():
+                stored, shard = self._shards.owner(number)
+                stored.fetch(stored.manifest.shards[shard])
+
+        in_use, ahead = self._choose(*aim)
+        for index in self._indexes:
+            self._cache.want(index)
+        # All are marked before any is downloaded, so that what a download evicts is none of them.
+        present = {number for number in (*ahead, *in_use) if self._cache.want(self._shards.entry(number))}
+        missing = [number for number in ahead if number not in present]
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE, "batchloom-fetch", give_up_when, (self._unwanted,)) as pool:
+            list(pool.map(download, missing))
+
+    def _choose(self, oldest: int, current: int) -> tuple[list[int], list[int]]:
+        """Return the shards in use, and those to have in the cache from the current window on, in order of need."""
+        self._needs = {window: needs for window, needs in self._needs.items() if window >= oldest}
+        # With very many ranks a step leaps over windows, which then need no planning.
+        in_use = self._need(oldest) | self._need(current)
+        if (size := sum(self._need(current).values())) > self._room:
+            self._warn(size)
+        if (spare := self._room - sum(in_use.values())) < 0:
+            return list(in_use), []
+        # At most half the cache goes to what comes later: that much is downloaded in vain when a run ends.
+        spare, ahead = min(spare, self._room // 2), dict(self._need(current))
+        for window in count(current + 1):
+            if window > current + _WINDOWS_AHEAD or window == self._stream.windows(self._epoch):
+                break
+            if len(ahead) == len(self._shards):
+                break
+            for number, size in self._need(window).items():
+                if number not in ahead and number not in in_use and (spare := spare - size) < 0:
+                    return list(in_use), list(ahead)
+                ahead[number] = size
+        return list(in_use), list(ahead)
+
+    def _need(self, number: int) -> dict[int, int]:
+        """Return the size of each shard that a window reads, in the order in which its batches come to them."""
+        if number not in self._needs:
+            window = self._stream.plan(self._epoch, number)
+            pieces = window.pieces[window.arrangement.order] if window.batches else window.pieces[:0]
+            shards, firsts = np.unique(self._shards.shards_of(pieces), return_index=True)
+            self._needs[number] = {
+                shard: self._shards.entry(shard).size for shard in shards[np.argsort(firsts)].tolist()
+            }
+        return self._needs[number]
+
+    def _warn(self, size: int) -> None:
+        if self._has_warned:
+            return
+        self._has_warned = True
+        splits = [source.stored for source in self._collator.sources if len(source.stored)]
+        # A window and the next lie in three groups of each source, if a window is no larger than a group.
+        group = max(self._room // (3 * sum(max(shard.size for shard in split.manifest.shards) for split in splits)), 1)
+        window = group * min(len(split) // len(split.manifest.shards) for split in splits)
+        logger.warning(
+            "One window of batches reads %s bytes of shards and the cache has room for %s, so shards will be "
+            "downloaded many times. Raise `cache.size`, or set `batch.shuffle_shards: %d` and `batch.window: %d`.",
+            *(f"{size:,}", f"{max(self._room, 0):,}", group, min(window, self._collator.built.recipe.batch.window)),
+        )

@@ -1,0 +1,142 @@
+"""Talking to a server that may be away for a while: passing errors are retried, with back-off."""
+
+import errno
+import io
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from batchloom.errors import BatchloomError
+
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+OUTAGE_SECONDS = 180.0
+# A server that has never answered is more likely misspelt than away, so it is given less time.
+FIRST_CONTACT_SECONDS = 20.0
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10.0
+_BLOCK_BYTES = 8 << 20
+_LASTING = (PermissionError, IsADirectoryError, NotImplementedError, ImportError, ValueError, TypeError)
+
+_answered: set[str] = set()
+_this_thread = threading.local()
+_jitter = random.SystemRandom()  # The shared generator is the user's, who may have seeded it.
+
+
+class RemoteError(BatchloomError):
+    """A server cannot be reached or refuses a request. That says nothing about the file, so nobody tries to mend it."""
+
+
+def give_up_when(event: threading.Event) -> None:
+    """Make this thread stop retrying once `event` is set, so that an outage cannot keep a program from ending."""
+    _this_thread.unwanted = event
+
+
+def with_retries(action: Callable[[], Result], url: str, *, verb: str = "read", seconds: float | None = None) -> Result:
+    """Return `action()`, trying for up to `seconds`. Raises `FileNotFoundError` or `RemoteError`, and nothing else."""
+    server = "/".join(url.split("/")[:3])
+    if seconds is None:
+        seconds = OUTAGE_SECONDS if server in _answered else FIRST_CONTACT_SECONDS
+    unwanted = getattr(_this_thread, "unwanted", None) or threading.Event()
+    deadline, pause = None, _FIRST_PAUSE_SECONDS
+    while True:
+        try:
+            result = action()
+        except BatchloomError:
+            raise
+        except Exception as error:
+            cause = _real_cause(error)
+            if isinstance(cause, FileNotFoundError):
+                _answered.add(server)
+                raise
+            problem = f"Cannot {verb} {url}: {str(cause).rstrip('.') or type(cause).__name__}"
+            if _is_lasting(cause):
+                raise RemoteError(f"{problem}. Check the URL, the endpoint, your keys and their rights.") from error
+            if deadline is None:
+                deadline = time.monotonic() + seconds
+                logger.warning("%s. Trying again for up to %g s.", problem, seconds)
+            left = deadline - time.monotonic()
+            if left <= 0 or unwanted.wait(min(left, _jitter.uniform(pause / 2, pause))):
+                raise RemoteError(
+                    f"{problem}. Gave up after {seconds:g} s. Check the endpoint and the network, then try again."
+                ) from error
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        else:
+            _answered.add(server)
+            return result
+
+
+def http_status(error: BaseException) -> int | None:
+    """Return the status of the response behind an error of aiohttp, or of s3fs."""
+    response = getattr(error.__cause__, "response", None)
+    if isinstance(response, dict):
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    else:
+        status = getattr(error, "status", None)
+    return status if isinstance(status, int) else None
+
+
+def _real_cause(error: BaseException) -> BaseException:
+    # fsspec's HTTP file system calls every failure a missing file, and chains what really happened.
+    cause = error.__cause__
+    from_http = isinstance(cause, TimeoutError | ConnectionError) or type(cause).__module__.startswith("aiohttp")
+    if isinstance(error, FileNotFoundError) and cause and from_http and http_status(cause) not in (404, 410):
+        return cause
+    return error
+
+
+def _is_lasting(error: BaseException) -> bool:
+    if "RequestTimeout" in str(error.__cause__):  # S3 gives a connection that idled the status 400.
+        return False
+    if (status := http_status(error)) is not None:
+        return status == 501 or (status < 500 and status not in (408, 409, 429))
+    return (
+        isinstance(error, _LASTING)
+        or getattr(error, "errno", None) == errno.ENOSPC
+        or type(error).__name__ in ("NoCredentialsError", "PartialCredentialsError", "FileExpired")
+    )
+
+
+class RetryingReader(io.RawIOBase):
+    """A remote file. After a passing error, reading goes on from where it was."""
+
+    def __init__(self, system: Any, url: str, seconds: float | None = None) -> None:
+        self._url, self._seconds, self._place = url, seconds, 0
+        self._file: Any = None  # `close` runs even if opening fails.
+        system.invalidate_cache(url)
+        self._file = self._retried(lambda: system.open(url, "rb", block_size=_BLOCK_BYTES))
+
+    def _retried(self, action: Callable[[], Any]) -> Any:
+        return with_retries(action, self._url, seconds=self._seconds)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_END:
+            self._place = int(self._retried(lambda: self._file.seek(offset, whence)))
+        else:
+            self._place = offset + (self._place if whence == io.SEEK_CUR else 0)
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._retried(lambda: self._read_at(self._place, len(buffer)))
+        buffer[: len(data)] = data
+        self._place += len(data)
+        return len(data)
+
+    def _read_at(self, place: int, size: int) -> bytes:
+        if self._file.tell() != place:
+            self._file.seek(place)
+        return bytes(self._file.read(size))
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        super().close()
