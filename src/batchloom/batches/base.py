@@ -116,7 +116,8 @@ class Collator(ABC):
         self._codes_per_second = float(codec.facts["tokens_per_second"]) if codec else 0.0
 
     def __call__(self, placement: Placement) -> BaseBatch:
-        batch = self.collate(self.shards.locate(placement.pieces), placement.rows, placement.length)
+        located = self.shards.locate(placement.pieces)  # While this name lives, the batch's shards stay mapped.
+        batch = self.collate(located, placement.rows, placement.length)
         batch.planned_shape, batch.codes_per_second = (placement.rows, placement.length), self._codes_per_second
         return batch
 

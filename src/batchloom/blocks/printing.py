@@ -7,6 +7,8 @@ from rich.color import Color
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from batchloom.escapes import printable
+
 # Terminal colours that can be read on light and on dark backgrounds.
 _PALETTE = (33, 166, 35, 170, 37, 136, 99, 167, 70, 67, 205, 130, 30, 135, 100, 174)
 
@@ -14,11 +16,6 @@ _PALETTE = (33, 166, 35, 170, 37, 136, 99, 167, 70, 67, 205, 130, 30, 135, 100, 
 def color_of(name: str) -> Color:
     """Return a block type's colour, which is the same in every process."""
     return Color.from_ansi(_PALETTE[zlib.crc32(name.encode(errors="surrogatepass")) % len(_PALETTE)])
-
-
-def printable(text: str, keep: str = "") -> str:
-    """Return `text` with control and other invisible characters, except those in `keep`, spelled as escapes."""
-    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
 
 
 def styled_name(name: str) -> Text:

@@ -1,5 +1,7 @@
 """What the model is fed: statistics during training, and a report before it."""
 
+from batchloom.stats.report import Report, SourceReport, make_report
+from batchloom.stats.report_page import write_report
 from batchloom.stats.usage import BlockUsageStatistics
 
-__all__ = ["BlockUsageStatistics"]
+__all__ = ["BlockUsageStatistics", "Report", "SourceReport", "make_report", "write_report"]

@@ -1,0 +1,71 @@
+"""`batchloom report`."""
+
+from typing import TYPE_CHECKING
+
+from batchloom.cli.output import JsonFlag, console, print_json, printable, progress_bars
+from batchloom.errors import UsageError
+
+if TYPE_CHECKING:
+    from batchloom.stats import Report
+
+_FACTORS = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
+
+
+def report(
+    recipe: str,
+    /,
+    *,
+    out: str = "report.html",
+    tokens: str | None = None,
+    batches: int | None = None,
+    json: JsonFlag = False,
+) -> None:
+    """Write one self-contained HTML page that shows what a built recipe feeds the model.
+
+    Parameters
+    ----------
+    recipe
+        The recipe's YAML file.
+    out
+        The page to write.
+    tokens
+        The training budget, such as 500M or 2e9 (in seconds, for speech), from which each source's epochs follow.
+    batches
+        How many batches to make in order to measure fill and shares; by default 1,000, or 100 of speech.
+    """
+    budget = None if tokens is None else _amount(tokens)
+    from batchloom.stats import write_report
+
+    with progress_bars() as progress:
+        written = write_report(recipe, out, tokens=budget, batches=batches, progress=progress)
+    if json:
+        print_json({"out": out, **written.to_dict()})
+    else:
+        _print_summary(written, out)
+
+
+def _amount(text: str) -> float:
+    factor = _FACTORS.get(text[-1:].lower())
+    try:
+        return float(text[: -1 if factor else None].replace(",", "_")) * (factor or 1)
+    except ValueError:
+        raise UsageError(f"--tokens {text} is not an amount. Write it like 500M, 1.5B or 2e9.") from None
+
+
+def _print_summary(written: "Report", out: str) -> None:
+    from rich.table import Table
+
+    table = Table("source", box=None, pad_edge=False)
+    for heading in ("samples", "tokens", "trained", "asked", "delivered", "epochs"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    remarks = []
+    for name, source in written.sources.items():
+        counts = (f"{count:,}" for count in (source.samples, source.tokens, source.trained_tokens))
+        epochs = "–" if source.epochs is None else f"{source.epochs:,.2f}"
+        table.add_row(printable(name), *counts, f"{source.share_asked:.1%}", f"{source.share_delivered:.1%}", epochs)
+        remarks += [f"{name}: {line}" for line in source.losses]
+    remarks += [f"Warning: {warning}" for warning in written.warnings]
+    terminal = console()
+    terminal.print(table)
+    for line in (*remarks, f"Fill is {written.fill:.2%} over {written.batches:,} batches. Wrote {out}."):
+        terminal.print(printable(line), soft_wrap=True)

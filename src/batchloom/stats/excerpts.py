@@ -1,0 +1,67 @@
+"""Stored samples decoded for reading, block by block."""
+
+from dataclasses import dataclass
+
+from batchloom.blocks import TOKENS, ArrayBlock
+from batchloom.blocks.arrays import dtype_name
+from batchloom.jit import Array
+from batchloom.kinds.block_fields import has_fields, predicting_slots, stored_blocks
+from batchloom.store import StoredSplit
+from batchloom.tokenizer import Tokenizer
+
+_BLOCKS = 16
+_HEAD_TOKENS, _TAIL_TOKENS, _SHOWN_IDS = 320, 80, 16
+_HEAD_CHARACTERS, _TAIL_CHARACTERS = 400, 120
+
+
+@dataclass(frozen=True)
+class BlockExcerpt:
+    """`fields` describes the inputs other than `tokens`."""
+
+    type: str
+    length: int
+    trained: bool
+    text: str
+    fields: list[str]
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    file: str
+    line: int
+    blocks: list[BlockExcerpt]
+    more_blocks: int
+
+
+def excerpt(stored: StoredSplit, number: int, tokenizer: Tokenizer) -> Excerpt:
+    """Return a sample's first blocks, with the middle of a long one left out."""
+    sample = stored.sample(number)
+    blocks = [
+        BlockExcerpt(
+            type=block.spec.name,
+            length=block.length,
+            trained=predicting_slots(block) > 0 if has_fields(sample) else span.trained,
+            text=_decoded(block.inputs[TOKENS], tokenizer) if TOKENS in block.inputs else "",
+            fields=_other_inputs(block),
+        )
+        for block, span in zip(stored_blocks(sample)[:_BLOCKS], sample.blocks, strict=False)
+    ]
+    return Excerpt(*stored.origin(number), blocks, len(sample.blocks) - len(blocks))
+
+
+def _other_inputs(block: ArrayBlock) -> list[str]:
+    return [f"{name}: {dtype_name(x)} {list(x.shape)}" for name, x in block.inputs.items() if name != TOKENS]
+
+
+def _decoded(ids: Array, tokenizer: Tokenizer) -> str:
+    if ids.max(initial=0) >= tokenizer.vocab_size:  # Blocks may bring a vocabulary of their own.
+        return " ".join(map(str, ids[:_SHOWN_IDS].tolist())) + " …" * (len(ids) > _SHOWN_IDS)
+    if len(ids) > _HEAD_TOKENS + _TAIL_TOKENS:
+        # A cut may fall inside a character.
+        head = tokenizer.decode(ids[:_HEAD_TOKENS]).rstrip("\ufffd")
+        tail = tokenizer.decode(ids[-_TAIL_TOKENS:]).lstrip("\ufffd")
+    else:
+        head = tail = tokenizer.decode(ids)
+        if len(head) <= _HEAD_CHARACTERS + _TAIL_CHARACTERS:
+            return head
+    return f"{head[:_HEAD_CHARACTERS]} […] {tail[-_TAIL_CHARACTERS:]}"

@@ -1,0 +1,208 @@
+"""The figures of a report: what each source holds, and what the stream makes of it."""
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from batchloom.batches import BaseBatch
+from batchloom.errors import UsageError
+from batchloom.loader import Loader
+from batchloom.loader.planning import PlannedSource
+from batchloom.plan import PieceCounts
+from batchloom.recipe import RecipeLike
+from batchloom.stats.excerpts import Excerpt, excerpt
+from batchloom.stats.overlap import Overlap, find_overlaps
+from batchloom.stats.survey import Survey, survey_stream
+
+HEAVY_EPOCHS = 4
+"""More epochs than this earn a warning."""
+
+_LOW_FILL, _HEAVY_LOSS = 0.8, 0.1
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class SourceReport:
+    """`samples`, `tokens` and `trained_tokens` are those of the stored training split; `records` were read for both.
+
+    `planned` is one epoch after `limit` and `overflow`. Its `tokens` are audio samples where lengths are time.
+    `epochs` is None for an endless stream without a budget. `losses` says what is left out or cut, and why.
+    """
+
+    kind: str
+    records: int
+    samples: int
+    tokens: int
+    trained_tokens: int
+    seconds: float | None
+    validation_samples: int
+    planned: PieceCounts
+    rejected: dict[str, int]
+    losses: list[str]
+    share_asked: float
+    share_delivered: float
+    epochs: float | None
+    excerpts: list[Excerpt]
+
+
+@dataclass(frozen=True)
+class Report:
+    """`fill` and the sources' shares are those of the first `batches` batches. `budget` is in `unit`."""
+
+    title: str
+    unit: str
+    budget: float | None
+    batches: int
+    is_whole_pass: bool
+    fill: float
+    sources: dict[str, SourceReport]
+    overlaps: list[Overlap]
+    warnings: list[str]
+    loader: Loader = field(repr=False, compare=False)
+    example: BaseBatch | None = field(repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the figures as JSON values."""
+        values = {name: value for name, value in vars(self).items() if name not in ("loader", "example")}
+        sources = {name: asdict(source) for name, source in self.sources.items()}
+        return values | {"sources": sources, "overlaps": [asdict(overlap) for overlap in self.overlaps]}
+
+
+def make_report(
+    recipe: RecipeLike, *, tokens: float | None = None, batches: int | None = None, progress: Progress | None = None
+) -> Report:
+    """Measure a built recipe.
+
+    `tokens` is the training budget, in seconds for speech. Without it, the budget is what `train.steps` uses, or else
+    one pass of a finite stream. `batches` are made to measure fill and shares: by default 1,000, or 100 of speech.
+    """
+    if tokens is not None and not 0 < tokens < float("inf"):
+        raise UsageError(f"A budget of {tokens:g} tokens cannot be spent. Give a positive number, such as 2e9.")
+    if batches is not None and batches < 1:
+        raise UsageError(f"{batches} batches cannot be measured. Use 1 or more.")
+    loader = Loader(recipe, rank=0, world_size=1, pin_memory=False)
+    rate = loader.recipe.units_per_second
+    survey = survey_stream(loader, batches or (100 if rate else 1000), progress or (lambda *_: None))
+    budget = tokens * (rate or 1) if tokens else _implied_budget(loader, survey)
+    asked, budgeted = _shares(loader, sum(survey.delivered.values())), _shares(loader, budget or 0)
+    sources = {}
+    for name, source in loader.sources.items():
+        epochs = None if budget is None else budget * budgeted[name] / max(source.counts.tokens, 1)
+        sources[name] = _source_report(loader, source, survey, asked[name], epochs)
+    report = Report(
+        title=os.path.basename(recipe) if isinstance(recipe, str | os.PathLike) else "Recipe",
+        unit="seconds" if rate else "tokens",
+        budget=None if budget is None else budget / (rate or 1),
+        batches=survey.batches,
+        is_whole_pass=survey.is_whole_pass,
+        fill=sum(survey.delivered.values()) / max(survey.slots, 1),
+        sources=sources,
+        overlaps=find_overlaps(loader),
+        warnings=[],
+        loader=loader,
+        example=survey.example,
+    )
+    return replace(report, warnings=_warnings(report))
+
+
+def _one_pass(loader: Loader) -> dict[str, float]:
+    """Return the length that each source gives to one pass of a finite stream."""
+    return {
+        name: source.counts.tokens * (1 if source.options.epochs is None else source.options.epochs)
+        for name, source in loader.sources.items()
+    }
+
+
+def _shares(loader: Loader, length: float) -> dict[str, float]:
+    """Return the shares that the recipe asks for in the stream's first `length` units, following its schedule."""
+    recipe, length = loader.recipe, max(length, 1)
+    timeline = recipe.weights_over_time() if recipe.is_weighted else [(0, _one_pass(loader))]
+    stops = [start for start, _ in timeline[1:]] + [length]
+    shares = dict.fromkeys(loader.sources, 0.0)
+    for (start, weights), stop in zip(timeline, stops, strict=True):
+        part = max(min(stop, length) - start, 0) / length / sum(weights.values())
+        for name, weight in weights.items():
+            shares[name] += part * weight
+    return shares
+
+
+def _implied_budget(loader: Loader, survey: Survey) -> float | None:
+    train = loader.recipe.train
+    if train is not None and train.steps and survey.batches:
+        return train.steps * train.batches_per_step * sum(survey.delivered.values()) / survey.batches
+    return None if loader.recipe.is_weighted else sum(_one_pass(loader).values())
+
+
+def _source_report(
+    loader: Loader, source: PlannedSource, survey: Survey, share: float, epochs: float | None
+) -> SourceReport:
+    manifest, split, rate = source.stored.source, source.stored.manifest, source.options.units_per_second
+    return SourceReport(
+        kind=manifest.kind,
+        records=manifest.read,
+        samples=split.samples,
+        tokens=split.tokens,
+        trained_tokens=split.trained_tokens,
+        seconds=source.stored.histogram.tokens / rate if rate else None,
+        validation_samples=manifest.splits["validation"].samples,
+        planned=source.counts,
+        rejected=dict(manifest.rejected),
+        losses=_losses(source),
+        share_asked=share,
+        share_delivered=survey.delivered[source.name] / max(sum(survey.delivered.values()), 1),
+        epochs=epochs,
+        excerpts=[excerpt(source.stored, number, loader.tokenizer) for number in survey.samples[source.name] or [0]],
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _losses(source: PlannedSource) -> list[str]:
+    counts, manifest, rate = source.counts, source.stored.source, source.options.units_per_second
+
+    def length(units: int) -> str:
+        return f"{units / rate:,.1f} seconds" if rate else counted(units, "token")
+
+    why = f"longer than a row of {length(source.rule.limit)}"
+    lines = [f"{counted(count, 'record')} rejected: {reason}" for reason, count in sorted(manifest.rejected.items())]
+    if unused := len(source.stored) - counts.samples:
+        lines.append(f"{counted(unused, 'sample')} left out by limit: {source.options.limit}")
+    if counts.dropped_samples:
+        lines.append(f"{counted(counts.dropped_samples, 'sample')} dropped ({length(counts.dropped_tokens)}): {why}")
+    if counts.truncated_samples:
+        lost = length(counts.truncated_tokens)
+        lines.append(f"{counted(counts.truncated_samples, 'sample')} truncated ({lost} cut off): {why}")
+    if counts.split_samples:
+        pieces = counts.pieces - counts.samples + counts.split_samples
+        lines.append(f"{counted(counts.split_samples, 'sample')} split into {pieces:,} pieces: {why}")
+    for name, chance in getattr(source.options, "drop_blocks", {}).items():
+        lines.append(f"'{name}' blocks dropped from {chance * 100:g}% of samples: drop_blocks")
+    return lines + [f"{note}: {count:,}" for note, count in sorted(manifest.notes.items())]
+
+
+def _warnings(report: Report) -> list[str]:
+    warnings = []
+    for name, source in report.sources.items():
+        if source.epochs is not None and round(source.epochs, 6) > HEAVY_EPOCHS:
+            warnings.append(
+                f"Heavy repetition: source '{name}' is repeated for {source.epochs:,.1f} epochs. "
+                "Lower its share or the budget, or add data."
+            )
+        lost = source.planned.dropped_tokens + source.planned.truncated_tokens
+        if (share := lost / max(lost + source.planned.tokens, 1)) > _HEAVY_LOSS:
+            warnings.append(
+                f"Source '{name}' loses {share:.0%} of its {report.unit} to samples longer than a row. "
+                "Make rows longer, or change its `overflow`."
+            )
+    for overlap in report.overlaps:
+        warnings.append(
+            f"Validation overlap: the training data of '{overlap.trained_in}' holds "
+            f"{counted(overlap.records, 'validation record')} of '{overlap.source}'. Remove the copies, or the "
+            "validation loss will be too low."
+        )
+    if report.fill < _LOW_FILL and report.loader.recipe.batch.layout == "padded":
+        warnings.append(f"Only {report.fill:.0%} of the slots hold data. The bucketed layout pads less.")
+    return warnings

@@ -1,0 +1,68 @@
+"""A report as one HTML page, with no script and nothing to fetch."""
+
+from base64 import b64encode
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from batchloom.escapes import printable
+from batchloom.files import StrPath, write_atomic
+from batchloom.recipe import RecipeLike
+from batchloom.stats.pictures import length_bars, picture_batch
+from batchloom.stats.report import HEAVY_EPOCHS, Progress, Report, counted, make_report
+
+_COLOURS = ("#3b74c4", "#e0802b", "#2f9e6e", "#b65cb0", "#c9a227", "#2aa3b5", "#d1524f", "#7d6bd0", "#7f9a34")
+_PLAYERS = 3
+
+
+def write_report(
+    recipe: RecipeLike,
+    out: StrPath = "report.html",
+    *,
+    tokens: float | None = None,
+    batches: int | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Write the page for a built recipe, atomically, and return its figures. The options are `make_report`'s."""
+    report = make_report(recipe, tokens=tokens, batches=batches, progress=progress)
+    write_atomic(out, render_page(report))
+    return report
+
+
+def render_page(report: Report) -> str:
+    loader, rate = report.loader, report.loader.recipe.units_per_second
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, finalize=_as_text, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {
+        "number": lambda value: f"{value:,.0f}",
+        "percent": lambda value, digits=1: f"{value:.{digits}%}",
+        "extent": lambda units: f"{units / rate:,.1f} s" if rate else f"{units:,}",
+        "counted": counted,
+    }
+    template = environment.from_string(files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
+    return template.render(
+        report=report,
+        layout=loader.recipe.batch.settings() | {"layout": loader.recipe.batch.layout},
+        vocab_size=loader.tokenizer.vocab_size,
+        schedule=loader.recipe.weights_over_time()[1:],
+        heavy_epochs=HEAVY_EPOCHS,
+        colours={name: _COLOURS[number % len(_COLOURS)] for number, name in enumerate(report.sources)},
+        bars={name: length_bars(source.histogram, source.rule.limit) for name, source in loader.sources.items()},
+        picture=report.example and picture_batch(report.example, is_causal=rate is None),
+        players={name: _players(report, name) for name in report.sources},
+    )
+
+
+def _as_text(value: Any) -> Any:
+    # Escaping deals with markup. This deals with characters that are invisible or that reorder their neighbours.
+    return printable(value) if type(value) is str else value
+
+
+def _players(report: Report, source: str) -> list[tuple[str, str]]:
+    if report.sources[source].kind not in ("speech", "tts"):
+        return []
+    from batchloom.stats.report_audio import audio_previews
+
+    return [(caption, b64encode(wav).decode()) for caption, wav in audio_previews(report.loader, source, _PLAYERS)]
