@@ -38,7 +38,7 @@ class Speller:
 
     def __init__(self, vocabulary: Vocabulary, case: Case, language: str | None = None) -> None:
         self._vocabulary, self._case = vocabulary, case
-        self._say_number = _number_reader(language)
+        self._say_number = number_reader(language)
         self._letter, self._spell = cache(self._find_letter), cache(self._find_labels)
 
     def spell(self, word: str, *, first: bool = False) -> Labels | None:
@@ -100,7 +100,7 @@ class Speller:
         return next(known, "" if is_mark(character) else None)
 
 
-def _number_reader(language: str | None) -> Callable[[float, str], str] | None:
+def number_reader(language: str | None) -> Callable[[float, str], str] | None:
     """Return a function of (number, style) to words; None if no language is named and num2words is absent."""
     if language is None and not find_spec("num2words"):
         return None

@@ -1,0 +1,198 @@
+"""`batchloom transcribe` and `align`."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from batchloom.cli.output import JsonFlag, print_json, printable, progress_bars
+from batchloom.errors import BadRecord, InputError, UsageError
+
+if TYPE_CHECKING:
+    from batchloom.ctc import Alignment
+
+_MODEL = "facebook/wav2vec2-base-960h"
+ModelFlag = Annotated[str, Parameter(help="A speech run, a .nemo file, or a transformers CTC model's name or folder.")]
+FormatFlag = Annotated[str | None, Parameter(help="json, srt, vtt, lrc, ctm, textgrid or txt.")]
+HintFlag = Annotated[str | None, Parameter(help="A text, or a text file, for a model with a hint head.")]
+LanguageFlag = Annotated[str | None, Parameter(help="The language in which numbers are read; by default English.")]
+TokenizerFlag = Annotated[str | None, Parameter(help="The tokenizer of a bare checkpoint.")]
+ChunkFlag = Annotated[float, Parameter(help="How much audio the model hears at once.")]
+DeviceFlag = Annotated[str, Parameter(help="auto, cpu, cuda or cuda:N.")]
+_LOW_SCORE = 0.3
+
+
+def transcribe(
+    *audio: str,
+    model: ModelFlag = _MODEL,
+    out: Path | None = None,
+    format: FormatFlag = None,
+    prior_text: str | None = None,
+    hint: HintFlag = None,
+    language: LanguageFlag = None,
+    tokenizer: TokenizerFlag = None,
+    chunk_seconds: ChunkFlag = 30.0,
+    device: DeviceFlag = "auto",
+    json: JsonFlag = False,
+) -> None:
+    """Write down what is said in audio files, with the time of each word.
+
+    Parameters
+    ----------
+    audio
+        Audio files of any length.
+    out
+        A file whose suffix names the format; for several audio files, a folder.
+    prior_text
+        A text, or a text file. Only its tokens are used.
+    """
+    from batchloom.inference import subtitles, transcription
+    from batchloom.inference.recognizers import load_recognizer
+
+    if not audio:
+        raise UsageError("No audio file was named. Run: batchloom transcribe AUDIO...")
+    targets: Sequence[Path | None] = [out] * len(audio)
+    if out and (len(audio) > 1 or out.is_dir()):
+        if out.suffix and not out.is_dir():
+            raise UsageError(f"{out} cannot hold {len(audio)} transcripts. Give --out a folder, and choose a --format.")
+        suffix = subtitles.find_format(format or "json").replace("textgrid", "TextGrid")
+        targets = [out / f"{name}.{suffix}" for name in subtitles.recording_names(audio)]
+    format = _choose_format(format, targets, inputs=[*audio, prior_text, hint])
+    json = json or (format == "json" and not out)
+    if len(audio) > 1 and not (out or json) and format not in (None, "txt", "ctm"):
+        raise UsageError(f"Several {format} files cannot be printed as one. Give --out a folder.")
+    recognizer = load_recognizer(model, tokenizer=tokenizer, device=device)
+    results, failures = [], []
+    for path, target in zip(audio, targets, strict=True):
+        try:
+            with progress_bars() as progress:
+                result = transcription.transcribe(
+                    path,
+                    recognizer,
+                    prior_text=prior_text,
+                    hint=hint,
+                    language=language,
+                    chunk_seconds=chunk_seconds,
+                    progress=progress,
+                )
+        except BadRecord as error:  # One bad file should not cost the others.
+            if len(audio) == 1:
+                raise
+            print(printable(f"Skipped: {error}"), file=sys.stderr)
+            failures.append({"audio": path, "error": str(error)})
+            continue
+        if target:
+            subtitles.save(result, target, format)
+        if json:
+            results.append({"audio": path} | result.to_dict())
+        elif not target:
+            name = f"{path}\t" if len(audio) > 1 and format != "ctm" else ""
+            _print(name + subtitles.render(result, format or "txt"))
+    if json:
+        print_json(results[0] if len(audio) == 1 else {"transcripts": results, "failed": failures})
+    if failures:
+        raise InputError(f"{len(failures)} of {len(audio)} audio files could not be read. The others were transcribed.")
+
+
+def align(
+    *files: Annotated[str, Parameter(name="AUDIO... TEXT_FILE")],
+    model: ModelFlag = _MODEL,
+    out: Annotated[list[Path] | None, Parameter(negative="")] = None,
+    format: FormatFlag = None,
+    manifest: Path | None = None,
+    min_seconds: float = 0.5,
+    max_seconds: float = 15.0,
+    min_score: float = 0.5,
+    hint: HintFlag = None,
+    language: LanguageFlag = None,
+    tokenizer: TokenizerFlag = None,
+    chunk_seconds: ChunkFlag = 30.0,
+    device: DeviceFlag = "auto",
+    json: JsonFlag = False,
+) -> None:
+    """Find when each word of a text is spoken or sung.
+
+    Parameters
+    ----------
+    files
+        The audio files in order, and then the UTF-8 text that they hold between them.
+    out
+        A file whose suffix names the format. Repeat it for several formats.
+    manifest
+        Cut the audio into segments for training, and list them in this JSONL file.
+    min_seconds
+        The shortest segment to keep.
+    max_seconds
+        The longest that a segment may be.
+    min_score
+        The lowest mean score of a segment's words.
+    """
+    from batchloom.inference import alignment, subtitles
+    from batchloom.inference.inputs import read_text_file
+    from batchloom.inference.recognizers import load_recognizer
+    from batchloom.inference.segments import SegmentLimits, write_segments
+
+    if len(files) < 2:
+        raise UsageError("Both audio and a text are needed. Run: batchloom align AUDIO... TEXT_FILE")
+    read_text_file(files[-1])  # Mistakes are found before the model is loaded.
+    limits = SegmentLimits(min_seconds, max_seconds, min_score)
+    format = _choose_format(format, out or [], inputs=[*files, hint])
+    _refuse_to_overwrite(manifest, [*files, hint])
+    with progress_bars() as progress:
+        result = alignment.align(
+            list(files[:-1]),
+            Path(files[-1]),
+            load_recognizer(model, tokenizer=tokenizer, device=device),
+            hint=hint,
+            language=language,
+            chunk_seconds=chunk_seconds,
+            progress=progress,
+        )
+    for target in out or []:
+        subtitles.save(result, target, format)
+    summary = write_segments(result, manifest, limits) if manifest else None
+    if json:
+        print_json(result.to_dict() | ({"manifest": asdict(summary)} if summary else {}))
+    elif not out and (format or not summary):
+        _print(subtitles.render(result, format) if format else _table(result))
+    if doubtful := [word for word in result.words if word.score < _LOW_SCORE]:
+        count, first = f"{len(doubtful):,} of {len(result.words):,} words", doubtful[0]
+        remark = f"{count} score below {_LOW_SCORE}, the first being '{first.word}' on line {first.line + 1}."
+        print(printable(f"{remark} They were not spoken, or the model cannot make them out."), file=sys.stderr)
+    if summary and not json:
+        stream = sys.stderr if format and not out else sys.stdout
+        kept = f"{summary.segments:,} segments, {summary.seconds:,.1f} s, {summary.words:,} words"
+        print(printable(f"{manifest}: {kept}."), file=stream)
+        for reason, dropped in summary.dropped_words.items():
+            print(f"Dropped {dropped:,} words: {reason}.", file=stream)
+
+
+def _choose_format(format: str | None, targets: Sequence[Path | None], *, inputs: Sequence[str | None]) -> str | None:
+    """Return the format that was named, if any, once it is clear that every target can be written."""
+    from batchloom.inference.subtitles import find_format
+
+    for target in filter(None, targets):
+        _refuse_to_overwrite(target, inputs)
+        find_format(format, target)
+    return format and find_format(format)
+
+
+def _refuse_to_overwrite(target: Path | None, inputs: Sequence[str | None]) -> None:
+    if target is None or not target.exists():
+        return
+    if target.is_dir():
+        raise UsageError(f"{target} is a folder. Name the file to write.")
+    if any(path and os.path.exists(path) and target.samefile(path) for path in inputs):
+        raise UsageError(f"{target} is one of the inputs, and would be overwritten. Choose another name.")
+
+
+def _table(result: "Alignment") -> str:
+    return "".join(f"{word.start:10.3f} {word.end:10.3f}  {word.score:.2f}  {word.word}\n" for word in result.words)
+
+
+def _print(text: str) -> None:
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)

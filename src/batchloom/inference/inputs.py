@@ -1,0 +1,43 @@
+"""The recordings and texts that `transcribe` and `align` are given."""
+
+import os
+from collections.abc import Sequence
+from numbers import Number
+from typing import Any
+
+from batchloom.audio.reading import AUDIO_SUFFIXES
+from batchloom.errors import InputError, UsageError
+from batchloom.files import StrPath
+from batchloom.readers import read_text
+
+_TEXT_SUFFIXES = (".txt", ".text", ".lab", ".md")
+
+
+def is_several(audio: Any) -> bool:
+    """Whether this is a list of recordings, rather than one path or one waveform."""
+    return isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], Number))
+
+
+def as_recordings(audio: Any) -> Sequence[Any]:
+    return audio if is_several(audio) else [audio]  # type: ignore[no-any-return]
+
+
+def text_or_file(text: StrPath) -> str:
+    """Return a text, given as itself or as its file. A string is a file's name if it exists or looks like one."""
+    if isinstance(text, str):
+        looks_like_file = len(text.split()) == 1 and text.lower().endswith(_TEXT_SUFFIXES)
+        if not looks_like_file and not (("." in text or os.sep in text) and os.path.isfile(text)):
+            return text
+    return read_text_file(os.fspath(text))
+
+
+def read_text_file(path: str) -> str:
+    if path.lower().endswith(AUDIO_SUFFIXES):
+        raise UsageError(f"{path} is audio, where a text file is expected. Name the audio first, and the text last.")
+    text = read_text(path)
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"{path}, line {line}: the file holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+    if not text.split():
+        raise InputError(f"{path}: the file has no words. Write the words that are spoken in it.")
+    return text

@@ -1,0 +1,42 @@
+"""Grouping timed words into phrases, for subtitles and for training segments."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from batchloom.ctc import Word
+from batchloom.ctc.words import ends_clause, ends_sentence
+
+
+def split_at(words: Sequence[Word], parts: Callable[[Word, Word], bool]) -> Iterator[Sequence[Word]]:
+    """Yield the runs of words between neighbours that `parts` sets apart, or that are in different recordings."""
+    start = 0
+    for end in range(1, len(words) + 1):
+        if end == len(words) or words[end - 1].recording != words[end].recording or parts(words[end - 1], words[end]):
+            yield words[start:end]
+            start = end
+
+
+def split_to_fit(
+    words: Sequence[Word], *, max_seconds: float, max_characters: float = math.inf
+) -> Iterator[Sequence[Word]]:
+    """Yield phrases within both limits, cut at the most natural places. A word too long for them stands alone."""
+    start = 0
+    while start < len(words):
+        end, characters = start + 1, len(words[start].word)
+        while end < len(words) and words[end].end - words[start].start <= max_seconds:
+            if (characters := characters + 1 + len(words[end].word)) > max_characters:
+                break
+            end += 1
+        if end < len(words):
+            shortest = -(-(end - start) // 4)  # Neither side of a cut should be a scrap.
+            cuts = range(start + shortest, max(start + shortest, min(end, len(words) - shortest)) + 1)
+            end = max(reversed(cuts), key=lambda cut: _break_strength(words[cut - 1], words[cut]))
+        yield words[start:end]
+        start = end
+
+
+def _break_strength(before: Word, after: Word) -> float:
+    """A pause in seconds, with a bonus for punctuation."""
+    if not any(map(str.isalnum, after.word)) and after.line == before.line:
+        return -1.0
+    return round(after.start - before.end, 2) + 0.5 * ends_sentence(before.word) + 0.15 * ends_clause(before.word)
