@@ -1,0 +1,118 @@
+"""Rows of a plain table, with a text, options and a label, as decision records."""
+
+import ast
+import json
+from typing import Any
+
+from batchloom.errors import BadRecord
+from batchloom.kinds.decision_options import DecisionOptions
+from batchloom.kinds.decision_records import Question, named, parse_record
+from batchloom.readers import MISSING, find_field, require_field, wrong_type
+
+TABLE_QUESTION_ID = "answer"
+_YES_NO_CELLS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def questions_in(row: dict[str, Any], options: DecisionOptions, *, is_columnar: bool = False) -> list[Question]:
+    """Return the questions of a decision record or of a table's row. `is_columnar` is for Parquet and Arrow."""
+    questions = find_field(row, options.field("questions"))
+    if questions is MISSING and options.field("questions") not in row:
+        return parse_record(_Row(row, options).as_record())
+    if is_columnar and isinstance(questions, dict):
+        raise BadRecord(
+            "wrong type",
+            "'questions' is a struct column, in which every row has the options of all rows",
+            "Store it as JSON text",
+        )
+    record = {"questions": None if questions is MISSING else _structured(questions)}
+    record["_meta"] = _structured(row.get("_meta") or None)
+    state = find_field(row, options.field("state"))
+    if state is not MISSING or options.field("state") in row:
+        record["state"] = None if state is MISSING else state
+    return parse_record(record)
+
+
+def _structured(cell: Any) -> Any:
+    """Return the list or object that a cell spells, in JSON or as pandas writes it; any other cell as it is."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(cell.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError):
+                continue
+    return cell
+
+
+class _Row:
+    def __init__(self, row: dict[str, Any], options: DecisionOptions) -> None:
+        self._row, self._options = row, options
+
+    def _cell(self, name: str, default: Any = None) -> Any:
+        value = find_field(self._row, self._options.field(name))
+        return default if value is MISSING or value == "" else value
+
+    def as_record(self) -> dict[str, Any]:
+        meta = self._cell("_meta")
+        meta = meta if isinstance(meta, dict) else {"id": self._cell("id"), "source": self._cell("source")}
+        try:
+            state = self._cell("state")
+            if state is None:
+                state = require_field(self._row, self._options.field("text"))
+            return {"state": state, "questions": {TABLE_QUESTION_ID: self._question()}, "_meta": meta}
+        except BadRecord as error:
+            raise named(error, "" if meta.get("id") is None else str(meta["id"])) from None
+
+    def _question(self) -> dict[str, Any]:
+        question_type = self._cell("type", self._options.type)
+        criteria, label = self._criteria(question_type), self._cell("label")
+        if label is not None and question_type == "noul":
+            label = _YES_NO_CELLS.get(str(label).strip().lower(), label)
+        elif label is not None and isinstance(criteria, list | dict):
+            label = self._label(label, [str(name) for name in criteria], question_type)
+        return {
+            "type": question_type,
+            "instructions": self._cell("instructions", self._cell("question", self._options.instructions)),
+            "criteria": criteria,
+            "label": label,
+            "target": _structured(self._cell("target")),
+            "chain": self._cell("chain"),
+        }
+
+    def _criteria(self, question_type: Any) -> Any:
+        criteria = _structured(self._cell("options", self._options.options))
+        if question_type == "noul":
+            return criteria
+        name = self._options.field("options")
+        if criteria is None:
+            raise BadRecord(
+                "missing field",
+                f"there is neither 'questions' nor '{name}'",
+                "Add one of them, give its name under the source's `fields`, or list the source's `options`",
+            )
+        if isinstance(criteria, str):
+            separator = self._options.option_separator
+            if separator not in criteria:
+                raise wrong_type(name, criteria, f"a JSON list, or names separated by '{separator}'")
+            criteria = [option.strip() for option in criteria.split(separator)]
+        if question_type != "choice" or not isinstance(criteria, list):
+            return criteria
+        names = [str(option) for option in criteria]
+        if len(set(names)) < len(names) or any(option in (None, "") for option in criteria):
+            raise BadRecord("bad options", f"'{name}' has an empty or repeated option: {names}")
+        return dict.fromkeys(names)
+
+    def _label(self, label: Any, names: list[str], question_type: Any) -> Any:
+        """Return the label as a record would give it: a name for a choice, an index for a score."""
+        text = str(label) if str(label) in names else str(label).strip()
+        reading = self._options.labels
+        # pandas writes a column of integers with a gap in it as 0.0, 1.0 and so on.
+        indices = {spelling: index for index in range(len(names)) for spelling in (str(index), f"{index}.0")}
+        if reading != "indices" and text in names:
+            index = names.index(text)
+        elif reading != "names" and text in indices:
+            index = indices[text]
+        else:
+            remedies = {"names": "an option's name", "indices": f"an index from 0 to {len(names) - 1}"}
+            remedy = remedies.get(reading) or " or ".join(remedies.values())
+            raise BadRecord("bad label", f"the label {label!r} is none of the options {names}", f"Use {remedy}")
+        return names[index] if question_type == "choice" else index
