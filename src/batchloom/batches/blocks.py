@@ -88,7 +88,8 @@ class BlockCollator(Collator):
         if not has_fields(sample):
             return _text_content(sample, int(piece[START]), int(piece[START] + piece[LENGTH]))
         blocks = stored_blocks(sample)
-        identity = self.built.recipe.seed, self.source_names[source], *piece[[RECORD, PART, EPOCH]].tolist()
+        record, part, epoch = piece[[RECORD, PART, EPOCH]].tolist()
+        identity = self.built.recipe.seed, self.source_names[source], record, part, epoch
         start, stop = piece_range(blocks, int(piece[START]), self._rules[source])
         return stretches(blocks, start, stop, dropped_types(self._drops[source], *identity))
 
@@ -130,7 +131,7 @@ class _Fields:
 
     def put(self, place: tuple[int, slice], fields: Mapping[str, Array]) -> None:
         for name, values in fields.items():
-            self.values[name][(*place, *map(slice, values.shape[1:]))] = as_numbers(values)
+            self.values[name][place][tuple(slice(size) for size in values.shape)] = as_numbers(values)
             self.masks[name][place] = counted_slots(values) if self._skips_ignored else True
 
     def counts(self) -> dict[str, int]:

@@ -81,11 +81,12 @@ class Block(Printable):
         """Return a copy of `x` moved `n` steps earlier in time, ending in `pad_token`: the usual targets for inputs."""
         if n < 0:
             raise UsageError(f"shift_left cannot shift by n={n}. Use 0 or more.")
-        is_tensor = isinstance(x, torch.Tensor)
-        is_unsigned = not x.is_signed() if isinstance(x, torch.Tensor) else x.dtype.kind in "ub"
-        if is_unsigned and pad_token < 0:  # It would wrap around, and become an id.
-            x = x.long() if isinstance(x, torch.Tensor) else x.astype(np.int64)
-        shifted: Series = (torch.full_like if is_tensor else np.full_like)(x, pad_token)  # type: ignore[operator]
+        # In an unsigned type a negative pad would wrap around, and become an id.
+        if isinstance(x, torch.Tensor):
+            x = x.long() if pad_token < 0 and not x.is_signed() else x
+            shifted = torch.full_like(x, pad_token)
+        else:
+            shifted = np.full_like(x, pad_token, np.int64 if pad_token < 0 and x.dtype.kind in "ub" else None)
         shifted[: max(len(x) - n, 0)] = x[n:]
         return shifted
 

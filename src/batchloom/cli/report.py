@@ -67,5 +67,5 @@ def _print_summary(written: "Report", out: str) -> None:
     remarks += [f"Warning: {warning}" for warning in written.warnings]
     terminal = console()
     terminal.print(table)
-    for line in (*remarks, f"Fill is {written.fill:.2%} over {written.batches:,} batches. Wrote {out}."):
+    for line in (*remarks, f"Fill is {written.fill:.2%} over {written.batches:,} batch(es). Wrote {out}."):
         terminal.print(printable(line), soft_wrap=True)

@@ -78,9 +78,12 @@ def picture_batch(batch: BaseBatch, *, is_causal: bool) -> BatchPicture:
 
 def _most_varied_row(batch: BaseBatch, rows: int) -> int:
     def variety(row: int) -> tuple[int, int, int]:
-        types = set(batch.spans[batch.spans[:, 1] == row, 4].tolist()) if isinstance(batch, Batch) else set()
+        rules = set()
+        if isinstance(batch, Batch):
+            types = [batch.block_types[type_id] for type_id in batch.spans[batch.spans[:, 1] == row, 4].tolist()]
+            rules = {block_type.chunk_size for block_type in types if not block_type.is_causal}
         sources = [sample.source for sample in batch.samples if sample.row == row]
-        return len(set(sources)), len(types), min(len(sources), 6)
+        return len(rules), len(set(sources)), min(len(sources), 6)
 
     return max(range(rows), key=variety)
 

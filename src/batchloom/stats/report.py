@@ -195,7 +195,7 @@ def _warnings(report: Report) -> list[str]:
         if (share := lost / max(lost + source.planned.tokens, 1)) > _HEAVY_LOSS:
             warnings.append(
                 f"Source '{name}' loses {share:.0%} of its {report.unit} to samples longer than a row. "
-                "Make rows longer, or change its `overflow`."
+                "Make rows longer, or change its overflow rule."
             )
     for overlap in report.overlaps:
         warnings.append(
