@@ -9,8 +9,12 @@ import torch
 from batchloom.audio.reading import to_float
 from batchloom.batches.base import BaseBatch, Collator
 from batchloom.batches.gather import LENGTH, ROW, Located
+from batchloom.batches.views import as_sequence
+from batchloom.blocks import TOKENS, ArrayBlock, BlockType, PackedBlockSequence
 from batchloom.jit import Array
-from batchloom.kinds.speech import HINT, TEXT, WAVEFORM
+from batchloom.kinds.speech import HINT, TEXT, TRANSCRIPT, WAVEFORM
+
+AUDIO = BlockType("audio", is_causal=False)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -37,6 +41,21 @@ class SpeechBatch(BaseBatch):
     def seconds(self) -> float:
         """The duration of the clips, without padding."""
         return int(self.pieces[:, LENGTH].sum()) / self.sample_rate
+
+    def as_blocks(self) -> PackedBlockSequence:
+        """Return each clip as an `audio` block, a position for each audio sample, and then a `transcript` block."""
+        waveforms, targets, counts = (
+            self.waveforms.cpu().numpy(),
+            self.targets.cpu().numpy(),
+            self.target_lengths.tolist(),
+        )
+        sequences = []
+        for row, length in self.pieces[:, [ROW, LENGTH]].tolist():
+            blocks = [ArrayBlock(AUDIO, {WAVEFORM: waveforms[row, :length]}, {})]
+            if counts[row]:
+                blocks.append(ArrayBlock(TRANSCRIPT, {TOKENS: targets[row, : counts[row]]}, {}))
+            sequences.append(as_sequence(blocks))
+        return PackedBlockSequence(sequences)
 
 
 def pad_ids(rows: Sequence[Array | Sequence[int]]) -> tuple[torch.Tensor, torch.Tensor]:
