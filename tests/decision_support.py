@@ -1,7 +1,5 @@
 """Decision records and tiny backbones for the tests."""
 
-import json
-
 import torch
 from support import write_jsonl, write_recipe
 
@@ -76,7 +74,3 @@ def random_model(backbone, layout, lora_rank=2):
             if parameter.requires_grad and not parameter.any():
                 torch.nn.init.normal_(parameter, std=0.1)
     return model.eval()
-
-
-def step_metrics(run):
-    return [line for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if "loss" in line]

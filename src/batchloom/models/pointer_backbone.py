@@ -1,0 +1,70 @@
+"""Loading a transformers language model as a decision model's backbone, with a row for every marker."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from batchloom.errors import ModelError, import_extra
+from batchloom.kinds.decision_layout import DecisionLayout
+
+# A marker that is new to the model starts as text with a like job. Between quotes, an option reads as a phrase, and
+# the state at the closing quote already tells much about how well it fits.
+_LIKENESSES = {"state": '"', "question": "Question", "open": '"', "close": '"', "decide": "Answer", "think": "Think"}
+
+
+def load_backbone(config: Mapping[str, Any], layout: DecisionLayout) -> Any:
+    """Return the float32 model that `config` names. The rows that it gains follow from the model and the layout."""
+    from transformers import AutoModelForCausalLM
+
+    try:
+        model = AutoModelForCausalLM.from_pretrained(
+            config["name"],
+            revision=config.get("revision") or "main",
+            dtype=torch.float32,
+            attn_implementation=config.get("attention"),
+            trust_remote_code=False,
+        )
+    except Exception as error:  # Anything from a missing file to a network failure.
+        cause = str(error).strip().split("\n")[0]
+        raise ModelError(
+            f"The backbone '{config['name']}' cannot be loaded: {cause} "
+            "Set train.model.name to the hub name or folder of a causal language model."
+        ) from error
+    _add_rows(model, layout, config["name"])
+    return model
+
+
+def with_lora(model: Any, config: Mapping[str, Any]) -> Any:
+    """Return a peft model around `model`, whose own weights are frozen."""
+    peft = import_extra("peft", extra="lora", purpose="A decision model with LoRA")
+    lora = peft.LoraConfig(
+        r=config["lora_rank"], lora_alpha=config["lora_alpha"], target_modules=config["lora_targets"]
+    )
+    try:
+        return peft.get_peft_model(model, lora)
+    except ValueError as error:
+        raise ModelError(f"LoRA cannot be added to '{config['name']}': {error} Correct `lora_targets`.") from error
+
+
+@torch.no_grad()
+def _add_rows(model: Any, layout: DecisionLayout, name: str) -> None:
+    tokenizer, known = layout.tokenizer, len(model.get_input_embeddings().weight)
+    if tokenizer.vocab_size <= known:
+        return
+    if set(range(known, tokenizer.vocab_size)) - {token.id for token in tokenizer.added_tokens}:
+        raise ModelError(
+            f"'{name}' has {known} embeddings, and the tokenizer has {tokenizer.vocab_size} tokens, more than its "
+            "markers account for. Use the model's own tokenizer in the recipe."
+        )
+    model.resize_token_embeddings(tokenizer.vocab_size, mean_resizing=False)
+    likenesses = {layout.marker_ids[role]: tokenizer.encode(text) for role, text in _LIKENESSES.items()}
+    # The end of the turn is banned in a chain. As its twin, `</think>` comes where the model would have stopped.
+    likenesses[layout.stop_id] = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+    output = model.get_output_embeddings()
+    for table in (model.get_input_embeddings().weight, output.weight, output.bias):
+        if table is not None:
+            table[known:] = table[:known].mean(0)
+            for marker, ids in likenesses.items():
+                if marker >= known and ids:
+                    table[marker] = table[ids].mean(0)
