@@ -85,13 +85,18 @@ def repeat_store(folder, times):
         with store.folder.writing(f"{store.source_folder(key)}/train.index") as path:
             digest, size = write_index(path, lambda lengths=lengths: [lengths] * times)
         train.index = FileEntry(name="train.index", digest=digest, size=size)
-        train.shards, train.samples = train.shards * times, train.samples * times
+        train.shards, train.samples = list(train.shards) * times, train.samples * times
         store.write_source(key, source)
 
 
 def run_peer(python, peer, folder, *flags):
     command = [python, Path(__file__).with_name("loader_peers.py"), peer, folder, *flags]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+
+
+def our_speed(folder):
+    figures = measure(lambda: batchloom.Loader(recipe(folder)), lambda batch: batch.input_ids, counted=200, seconds=0.5)
+    return figures["tokens_per_cpu_second"]
 
 
 def losses(folder):
@@ -172,13 +177,15 @@ def main():
         prepare(folder, arguments.peers)
     if arguments.only == "prepare":
         return None
-    ours = measure(lambda: batchloom.Loader(recipe(folder)), lambda batch: batch.input_ids)
-    show("batchloom", ours | losses(folder))
+    show("batchloom", losses(folder))
     for peer in PEERS if arguments.peers else ():
-        theirs = run_peer(arguments.peers, peer, folder)
+        # A shared machine's speed drifts, so ours is measured on both sides of each peer, and the two are averaged.
+        before, theirs, after = our_speed(folder), run_peer(arguments.peers, peer, folder), our_speed(folder)
         if "tokens_per_cpu_second" in theirs:
-            theirs["batchloom_is_times_faster"] = ours["tokens_per_cpu_second"] / theirs["tokens_per_cpu_second"]
+            theirs["batchloom"] = (before + after) / 2
+            theirs["ratio"] = theirs["batchloom"] / theirs["tokens_per_cpu_second"]
         show(peer, theirs)
+    show("batchloom", measure(lambda: batchloom.Loader(recipe(folder)), lambda batch: batch.input_ids))
     for count in (30_000, 200_000):
         show(f"bucketed, {len(bucket_lengths(count)):,} samples", buckets(folder, count))
     show("batch 200,000", jump_and_resume(folder))

@@ -1,23 +1,20 @@
 """Printing: results to standard output, progress to standard error, and users' text never as markup."""
 
 import json
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
+from batchloom.escapes import printable
+
+__all__ = ["JsonFlag", "console", "print_json", "printable", "progress_bars"]
+
 if TYPE_CHECKING:
     from rich.console import Console
 
 JsonFlag = Annotated[bool, Parameter(name="--json", negative="", help="Print one JSON object instead.")]
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Spell out the characters with which text could command a terminal."""
-    return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
 def console() -> "Console":

@@ -1,11 +1,13 @@
 """`batchloom show`."""
 
 from itertools import groupby
+from json import loads
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
 from batchloom.cli.output import JsonFlag, console, print_json, printable
+from batchloom.errors import StateError
 
 _COLOURS = ("cyan", "yellow", "green", "magenta", "blue", "red")
 _SHOWN_CHARACTERS = 240
@@ -17,6 +19,7 @@ def show(
     *,
     batch: int = 0,
     split: Literal["train", "validation"] = "train",
+    state: str | None = None,
     full: Annotated[bool, Parameter(negative="")] = False,
     json: JsonFlag = False,
 ) -> None:
@@ -30,14 +33,22 @@ def show(
         The batch's place in the global stream.
     split
         Which stream to take it from.
+    state
+        A JSON file with a loader's saved state. The batch then counts from where that state stands.
     full
         Do not shorten long stretches of text.
     """
     from batchloom.loader import Loader
     from batchloom.loader.preview import preview
+    from batchloom.readers import read_text
 
     loader = Loader(recipe, split=split, rank=0, world_size=1)
-    described = preview(loader, loader.batch_at(batch))
+    if state is not None:
+        try:
+            loader.load_state_dict(loads(read_text(state)))
+        except ValueError as error:
+            raise StateError(f"{state} is not JSON ({error}). Save state_dict() with json.dump.") from error
+    described = preview(loader, loader.batch_at(loader.index + batch))
     if json:
         print_json(described)
     else:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, Self,
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from batchloom.errors import suggest
+from batchloom.files import is_url
 from batchloom.options import Count, OptionError, Options
 from batchloom.plan import Overflow
 from batchloom.readers import Chunk, Format, InputFile, ReadOptions, find_files, read_chunks
@@ -94,7 +95,11 @@ class SourceOptions(Options):
 def _portable(value: Any) -> Any:
     if isinstance(value, list):
         return [_portable(item) for item in value]
-    return os.path.basename(value.rstrip("/")) if isinstance(value, str) and os.path.isabs(value) else value
+    return (
+        os.path.basename(value.rstrip("/"))
+        if isinstance(value, str) and (os.path.isabs(value) or is_url(value))
+        else value
+    )
 
 
 class Inputs(NamedTuple):
@@ -158,6 +163,11 @@ class Kind(ABC, Generic[OptionsT]):
     @classmethod
     def find_inputs(cls, options: OptionsT, patterns: Sequence[str], base: str) -> Inputs:
         return Inputs(find_files(patterns, base))
+
+    @classmethod
+    def work_bytes(cls, options: OptionsT, file: InputFile) -> int:
+        """Return about the sum of the sizes of a file's chunks."""
+        return file.size
 
     @classmethod
     def read_options(cls, options: OptionsT, chunk_bytes: int) -> ReadOptions:

@@ -1,27 +1,63 @@
 """Kind `tokens`: ids that were made elsewhere, taken as they are."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+import os
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
+from pydantic import Field
 
-from batchloom.errors import BadRecord
+from batchloom.errors import BadRecord, InputError
+from batchloom.files import filesystem, is_url
 from batchloom.jit import Array
-from batchloom.kinds.base import Kind, Parsed, Rejected, SourceOptions
+from batchloom.kinds.base import Inputs, Kind, Parsed, Rejected, SourceOptions
 from batchloom.kinds.text import TEXT
 from batchloom.plan import Overflow
-from batchloom.readers import InputFile, as_list, require_field, wrong_type
+from batchloom.readers import Chunk, InputFile, as_list, find_files, require_field, resolve, wrong_type
+from batchloom.readers.formats import FORMATS, suffix_of
+from batchloom.readers.token_files import read_flat, read_megatron
 from batchloom.store import SampleTable
+
+_BINARY = (".bin", ".npy")
 
 
 class TokensOptions(SourceOptions):
     field_names: ClassVar = ("input_ids",)
 
     overflow: Overflow = "split"
+    dtype: Literal["uint8", "uint16", "int16", "uint32", "int32", "int64"] | None = None
+    split_at: Annotated[int, Field(ge=0)] | None = None
 
 
 class TokensKind(Kind[TokensOptions]):
     options_type = TokensOptions
+
+    @classmethod
+    def find_inputs(cls, options: TokensOptions, patterns: Sequence[str], base: str) -> Inputs:
+        # Megatron's tools name a pair by what its files' names share, and a user may name either file.
+        prefixes = [pattern.removesuffix(".idx") for pattern in patterns]
+        patterns = [
+            f"{prefix}.bin" if prefix != pattern or _exists(resolve(f"{prefix}.idx", base)) else pattern
+            for prefix, pattern in zip(prefixes, patterns, strict=True)
+        ]
+        files = [
+            file for file in find_files(patterns, base, [*FORMATS, *_BINARY]) if suffix_of(file.location) != ".idx"
+        ]
+        return Inputs(files, [index for file in files if (index := _megatron_index(file.location))])
+
+    @classmethod
+    def chunks(cls, options: TokensOptions, file: InputFile, chunk_bytes: int) -> Iterator[Chunk]:
+        field = options.field("input_ids")
+        if index := _megatron_index(file.location):
+            return read_megatron(file.location, index, field=field, chunk_bytes=chunk_bytes)
+        if options.format or (suffix_of(file.location) not in _BINARY and options.dtype is None):
+            return super().chunks(options, file, chunk_bytes)
+        if options.split_at is None:
+            raise InputError(
+                f"{file.location} has no .idx beside it, so nothing says where its documents end. "
+                "Set the source's `split_at` to the id that ends a document."
+            )
+        return read_flat(file.location, options.dtype, options.split_at, field=field, chunk_bytes=chunk_bytes)
 
     def parse(self, record: dict[str, Any], file: InputFile) -> Parsed:
         name = self.options.field("input_ids")
@@ -32,6 +68,16 @@ class TokensKind(Kind[TokensOptions]):
 
     def encode(self, values: Sequence[Array]) -> SampleTable:
         return SampleTable.of_documents(np.concatenate(values), np.array([len(ids) for ids in values]), TEXT)
+
+
+def _exists(location: str) -> bool:
+    return bool(filesystem(location).isfile(location)) if is_url(location) else os.path.isfile(location)
+
+
+def _megatron_index(location: str) -> str | None:
+    stem, suffix = os.path.splitext(location)
+    index = stem + (".IDX" if suffix.isupper() else ".idx")
+    return index if suffix.lower() == ".bin" and _exists(index) else None
 
 
 def as_token_ids(value: Any, name: str, vocab_size: int) -> Array:

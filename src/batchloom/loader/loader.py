@@ -11,14 +11,17 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from batchloom.batches import BaseBatch, BatchSource, make_collator
+from batchloom.batches.views import sample_blocks
+from batchloom.blocks import BlockSequence
 from batchloom.builder import open_built
 from batchloom.errors import EndlessError, OutOfRangeError, UsageError, suggest
 from batchloom.jit import Array
-from batchloom.loader.planning import PlannedSource, plan_sources, plan_stream
+from batchloom.loader.fetch_ahead import fetching_ahead
+from batchloom.loader.planning import PlannedSource, plan_sources
 from batchloom.loader.prefetch import prefetched
 from batchloom.loader.ranks import find_rank
-from batchloom.loader.state import describe_stream, load_state, save_state
-from batchloom.plan import PieceCounts, Placement, Position
+from batchloom.loader.resuming import Resumer
+from batchloom.plan import PieceCounts, Placement, Position, Stream
 from batchloom.plan.window import COLUMN
 from batchloom.recipe import Recipe, RecipeLike
 from batchloom.store import SPLITS, Split
@@ -32,6 +35,11 @@ class _Step(NamedTuple):
     number: int | None
     epoch: int
     following: Position
+
+
+def _in_bursts(steps: Iterator[_Step], size: int) -> Iterator[_Step]:
+    while burst := list(islice(steps, size)):
+        yield from burst
 
 
 class Loader(IterableDataset[Any]):
@@ -70,13 +78,16 @@ class Loader(IterableDataset[Any]):
     def _open(self) -> None:
         sources = plan_sources(self.built, self.split)
         self.sources = {source.name: source for source in sources}
-        self._stream = plan_stream(self.recipe, sources, self.split)
-        self._description = describe_stream(self.built, sources, self.split)
+        self._resumer = Resumer(self.built, self.sources, self.split)
         self._collate = make_collator(
             self.built,
             [BatchSource(s.name, s.options, s.stored, s.sequence.by_length, s.rule.slack) for s in sources],
             self.split,
         )
+
+    @property
+    def _stream(self) -> Stream:
+        return self._resumer.stream
 
     # Iterating
 
@@ -84,10 +95,13 @@ class Loader(IterableDataset[Any]):
         """Yield batches to the end of the current pass, or for ever. Moving the position redirects the iterator."""
         while True:
             position = self._position
-            steps = self._steps(position)
+            # Making a batch empties the CPU's caches, after which planning one step costs as much as several.
+            steps = _in_bursts(self._steps(position), 16)
             if (worker := get_worker_info()) is not None:  # Inside a DataLoader, which takes from its workers in turn.
                 steps = islice(steps, worker.id, None, worker.num_workers)
-            batches = prefetched(self._make, steps, workers=self._workers, depth=self._workers * self._prefetch)
+            depth = self._workers * self._prefetch
+            steps = fetching_ahead(steps, position, self._stream, self._collate, depth=depth)
+            batches = prefetched(self._make, steps, workers=self._workers, depth=depth)
             with closing(batches):
                 for batch in batches:
                     position = self._position = batch.following
@@ -113,7 +127,7 @@ class Loader(IterableDataset[Any]):
             placement = stream.placement(mine)
             position = stream.advance(mine, self.world_size - self.rank)
             yield _Step(placement, mine.index, start.epoch, position or self._next_pass(start))
-        if self.recipe.batch.drop_last and self.rank == 0 and (dropped := self._dropped_last(start.epoch)):
+        if stream.drop_last and self.rank == 0 and (dropped := self._dropped_last(start.epoch)):
             logger.warning("drop_last leaves out the last %d sample(s) of pass %d.", dropped, start.epoch)
 
     def _make(self, step: _Step) -> Any:
@@ -135,7 +149,7 @@ class Loader(IterableDataset[Any]):
 
     @property
     def is_endless(self) -> bool:
-        return self._stream.windows is None
+        return self._stream.mix.windows is None
 
     def batch_at(self, index: int, *, epoch: int | None = None) -> Any:
         """Return a batch of the global stream, leaving the position alone.
@@ -146,7 +160,9 @@ class Loader(IterableDataset[Any]):
         position = self._stream.find(epoch, index) if index >= 0 and epoch >= 0 else None
         if position is None:
             end = "" if self.is_endless or epoch < 0 else f" to {self._stream.batches(epoch) - 1}"
-            raise OutOfRangeError(f"There is no batch {index} in pass {epoch}. Batches are numbered from 0{end}.")
+            raise OutOfRangeError(
+                f"There is no batch {index} in pass {epoch}. They run from {self._stream.first(epoch).index}{end}."
+            )
         placement = self._stream.placement(position)
         return self._make(
             _Step(placement, index, epoch, self._stream.advance(position, 1) or self._next_pass(position))
@@ -173,7 +189,7 @@ class Loader(IterableDataset[Any]):
         if epoch < 0:
             raise UsageError(f"There is no pass {epoch}. Passes are numbered from 0.")
         if not self.is_endless and self.split == "train":
-            self._move_to(self._position if epoch == self.epoch else Position(int(epoch), 0, 0, 0))
+            self._move_to(self._position if epoch == self.epoch else self._stream.first(int(epoch)))
 
     def skip(self, batches: int) -> None:
         """Step over this many global batches, at most to the end of the pass. Call it on every rank."""
@@ -189,11 +205,15 @@ class Loader(IterableDataset[Any]):
         position = self._position if after is None else after.following
         if position is None:
             raise UsageError("`after` must be a batch that a loader yielded.")
-        return save_state(self._description, self._stream, position)
+        return self._resumer.save(position)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a state saved on any number of ranks. Raises `StateError` for one from another stream."""
-        self._move_to(load_state(state, self._description, self._stream))
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
+        """Continue from a state saved on any number of ranks. Raises `StateError` for one from another stream.
+
+        With `allow_changes` the weights, the schedule, the batch shape and the set of sources may differ. No sample of
+        a remaining source is then repeated or lost.
+        """
+        self._move_to(self._resumer.load(state, allow_changes=allow_changes))
 
     # Looking at the data
 
@@ -230,8 +250,16 @@ class Loader(IterableDataset[Any]):
         return self._dropped_last(self.epoch)
 
     def _dropped_last(self, epoch: int) -> int:
-        windows = self._stream.windows
-        return 0 if windows is None else self._stream.window(epoch, windows - 1).dropped
+        windows = self._stream.windows(epoch)
+        return (
+            0
+            if windows in (None, self._stream.first(epoch).window)
+            else self._stream.window(epoch, (windows or 0) - 1).dropped
+        )
+
+    def sample(self, source: str, index: int, part: int = 0) -> BlockSequence:
+        """Return a whole stored sample, named as in `batch.samples`: by its record's place in the source's files."""
+        return sample_blocks(self._source(source).stored.sample(self._find(source, index, part)))
 
     def origin(self, source: str, index: int, part: int = 0) -> tuple[str, int]:
         """Return the file and line of a sample, named as in `batch.samples`."""
@@ -249,9 +277,10 @@ class Loader(IterableDataset[Any]):
     # A copy in another process maps the store anew.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("sources", "_stream", "_collate")}
+        kept = {key: value for key, value in vars(self).items() if key not in ("sources", "_resumer", "_collate")}
+        return kept | {"_position": self.state_dict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._open()
-        self._stream.remember(self._position)
+        self.load_state_dict(state["_position"])

@@ -49,7 +49,10 @@ class PlannedSource:
 
 def plan_sources(built: Built, split: Split) -> list[PlannedSource]:
     """Return the sources in order of name, so that their order in the recipe has no effect."""
-    sources = [_plan_source(built.recipe, name, built.split(name, split), split) for name in sorted(built.keys)]
+    sources = [
+        plan_source(built.recipe, name, options, built.split(name, split), split)
+        for name, options in sorted(built.recipe.sources.items())
+    ]
     if not any(source.sequence.size for source in sources):
         raise RecipeError(
             "No source has validation samples that fit a row. Give a source a `validation` share or path, or raise "
@@ -61,32 +64,45 @@ def plan_sources(built: Built, split: Split) -> list[PlannedSource]:
 def plan_stream(recipe: Recipe, sources: Sequence[PlannedSource], split: Split) -> Stream:
     batch = recipe.batch
     layout = batch.make_layout(recipe.units_per_second)
-    planner = Planner([source.sequence for source in sources], layout, _seed(recipe, split))
+    planner = Planner([source.sequence for source in sources], layout, shuffle_seed(recipe, split))
+    mix = plan_mix(recipe, sources, split)
+    if mix.windows == 0:
+        raise RecipeError("The sources' `epochs` are so small that they select no sample. Raise them.")
     # Leaving out validation samples would change the score.
-    return Stream(planner, _mix(recipe, sources, split), drop_last=batch.drop_last and split == "train")
+    return Stream(planner, mix, drop_last=batch.drop_last and split == "train")
 
 
-def _seed(recipe: Recipe, split: Split) -> int | None:
+def shuffle_seed(recipe: Recipe, split: Split) -> int | None:
     """Validation has one fixed order whatever the seed: shuffled, so that its first batches are a fair sample."""
     return None if not recipe.batch.shuffle else recipe.seed if split == "train" else 0
 
 
-def _mix(recipe: Recipe, sources: Sequence[PlannedSource], split: Split) -> Mix:
+def plan_mix(
+    recipe: Recipe,
+    sources: Sequence[PlannedSource],
+    split: Split,
+    *,
+    pieces_done: Sequence[int] = (),
+    tokens_done: int = 0,
+) -> Mix:
+    """Return the mix of a whole pass, or of what is left of one that began under another recipe."""
     pieces = [source.sequence.size for source in sources]
-    window, multiple = recipe.batch.window, recipe.batch.rows if recipe.batch.layout == "padded" else 1
+    window, multiple = recipe.batch.window, (recipe.batch.rows or 1) if recipe.batch.layout == "padded" else 1
     if split == "train" and recipe.is_weighted:
-        phases = [Phase([source.options.weight or 0 for source in sources])]
+        timeline = recipe.weights_over_time()
+        ends = [*(start for start, _ in timeline[1:]), None]
+        phases = [
+            Phase([weights[source.name] for source in sources], end and max(end - max(start, tokens_done), 0))
+            for (start, weights), end in zip(timeline, ends, strict=True)
+        ]
         tokens = [source.counts.tokens for source in sources]
-        return weighted_mix(pieces, tokens, phases, window=window, multiple=multiple or 1)
+        return weighted_mix(pieces, tokens, phases, window=window, multiple=multiple)
     epochs = [1 if split != "train" or source.options.epochs is None else source.options.epochs for source in sources]
-    mix = epoch_mix(pieces, epochs, window=window, multiple=multiple or 1)
-    if not mix.windows:
-        raise RecipeError("The sources' `epochs` are so small that they select no sample. Raise them.")
-    return mix
+    return epoch_mix(pieces, epochs, window=window, multiple=multiple, done=pieces_done)
 
 
-def _plan_source(recipe: Recipe, name: str, stored: StoredSplit, split: Split) -> PlannedSource:
-    options, seed = recipe.sources[name], _seed(recipe, split)
+def plan_source(recipe: Recipe, name: str, options: SourceOptions, stored: StoredSplit, split: Split) -> PlannedSource:
+    seed = shuffle_seed(recipe, split)
     histogram, members, ranks = stored.histogram, None, None
     if split == "train" and options.limit is not None and options.limit < len(stored):
         chosen = permute(np.arange(options.limit), size=len(stored), key=derive_key(recipe.seed, "limit", name))
@@ -94,7 +110,7 @@ def _plan_source(recipe: Recipe, name: str, stored: StoredSplit, split: Split) -
         members = np.sort(stored.by_length()[ranks]).astype(np.int64)
         histogram = Histogram.of(histogram.lengths[np.searchsorted(np.cumsum(histogram.counts), ranks, side="right")])
     limit = recipe.batch.row_limit(options.units_per_second)
-    chunk = max((item.chunk_size or 1 for item in stored.source.block_types if not item.is_causal), default=1)
+    chunk = max((item.chunk_size or 1 for item in stored.source.block_types), default=1)
     if chunk > limit:
         raise RecipeError(f"Source '{name}' has chunks of {chunk} tokens, and a row holds {limit}. Make rows longer.")
     rule = PieceRule(limit, options.overflow, slack=chunk - 1)

@@ -1,104 +1,161 @@
-"""A loader's saved state: a position, and enough about the stream to refuse it anywhere else."""
+"""A loader's saved state: a position, and enough about the stream to refuse it anywhere else, or to leave it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from batchloom.builder import Built
 from batchloom.errors import StateError
 from batchloom.files import digest_json
 from batchloom.loader.planning import PlannedSource
-from batchloom.plan import Position, Stream
+from batchloom.plan import Position
 from batchloom.store import Split
 
 STATE_VERSION = 1
-_DIGEST_CHARACTERS = 12
+DIGEST_CHARACTERS = 12
 # Options that say where records are and how to read them. What they select is covered by the digest of the data.
 _READING_KEYS = ("path", "validation", "group_by", "fields", "format", "shard_bytes", "on_error", "documents")
 _NAMED_KEYS = ("weight", "epochs", "overflow", "limit")
-_DIGESTS = {"data": "data (its samples are not the same)", "options": "options", "shards": "shard boundaries"}
+_DIGESTS = {"data": "the data", "options": "the options", "shards": "the shard boundaries"}
 
 
-def describe_stream(built: Built, sources: Sequence[PlannedSource], split: Split) -> dict[str, Any]:
-    """Return all that determines the stream, briefly."""
+class SourceState(BaseModel):
+    """The open window holds the pieces [cursor, cursor + take). A changed recipe's mix began at `since`."""
+
+    data: str
+    weight: float | None = None
+    epochs: float | None = None
+    overflow: str | None = None
+    limit: int | None = None
+    options: str | None = None
+    shards: str | None = None
+    cursor: NonNegativeInt = 0
+    take: NonNegativeInt = 0
+    since: NonNegativeInt | None = None
+
+
+class Carried(BaseModel):
+    """While the open window is one of the earlier recipe: its `batch`, how many batches had been `seen`, and the
+    sources that have been removed."""
+
+    batch: dict[str, Any]
+    seen: NonNegativeInt
+    removed: dict[str, SourceState]
+
+
+class ChangeState(BaseModel):
+    """Where the present recipe's mix took over: at this window and batch, after this many planned tokens."""
+
+    window: NonNegativeInt
+    index: NonNegativeInt
+    tokens: NonNegativeInt
+    carried: Carried | None = None
+
+
+class State(BaseModel):
+    """`tokens` is how many the stream has planned up to the end of the open window, going by mean lengths."""
+
+    plan_version: int
+    split: str
+    seed: int
+    tokenizer: str
+    batch: dict[str, Any]
+    schedule: str | None = None
+    sources: dict[str, SourceState]
+    epoch: NonNegativeInt = 0
+    index: NonNegativeInt = 0
+    window: NonNegativeInt = 0
+    offset: NonNegativeInt = 0
+    tokens: NonNegativeInt = 0
+    change: ChangeState | None = None
+
+    @property
+    def position(self) -> Position:
+        return Position(self.epoch, self.index, self.window, self.offset)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": STATE_VERSION, **self.model_dump(mode="json", exclude_none=True)}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "State":
+        try:
+            if values["format_version"] > STATE_VERSION:
+                raise StateError(
+                    f"The state has format version {values['format_version']}, and this batchloom reads up to "
+                    f"{STATE_VERSION}. Upgrade batchloom."
+                )
+            state = cls.model_validate(dict(values))
+        except (KeyError, TypeError, ValidationError) as error:
+            raise damaged_state() from error
+        if state.offset > state.index or not state.model_fields_set.issuperset(Position._fields):
+            raise damaged_state()
+        return state
+
+
+def damaged_state() -> StateError:
+    return StateError("This is not a loader's state, or it is damaged. Pass what `state_dict()` returned, unchanged.")
+
+
+def describe_stream(built: Built, sources: Sequence[PlannedSource], split: Split) -> State:
+    """Return all that determines the stream, briefly, as a state with no position filled in."""
     recipe = built.recipe
-    return {
-        "plan_version": recipe.plan_version,
-        "split": split,
-        "seed": recipe.seed,
-        "tokenizer": built.assets["tokenizer"].key[:_DIGEST_CHARACTERS],
-        "batch": recipe.batch.settings(),
-        "sources": {source.name: _describe_source(source, recipe.batch.shuffle_shards) for source in sources},
-    }
+    return State(
+        plan_version=recipe.plan_version,
+        split=split,
+        seed=recipe.seed,
+        tokenizer=built.assets["tokenizer"].key[:DIGEST_CHARACTERS],
+        batch=recipe.batch.settings(),
+        schedule=digest_json(recipe.weights_over_time()[1:])[:DIGEST_CHARACTERS] if recipe.schedule else None,
+        sources={source.name: _describe_source(source, recipe.batch.shuffle_shards) for source in sources},
+    )
 
 
-def _describe_source(source: PlannedSource, shuffle_shards: int | None) -> dict[str, Any]:
+def _describe_source(source: PlannedSource, shuffle_shards: int | None) -> SourceState:
     settings = source.options.settings()
     if settings.get("epochs") == 1:
         del settings["epochs"]
-    described = {key: settings[key] for key in _NAMED_KEYS if key in settings}
     others = {key: value for key, value in settings.items() if key not in (*_READING_KEYS, *_NAMED_KEYS, "kind")}
-    if others:
-        described["options"] = digest_json(others)[:6]
-    if shuffle_shards:
-        described["shards"] = digest_json(source.stored.shard_starts)[:6]
-    return described | {"data": source.stored.manifest.content[:_DIGEST_CHARACTERS]}
+    return SourceState(
+        data=source.stored.manifest.content[:DIGEST_CHARACTERS],
+        options=digest_json(others)[:6] if others else None,
+        shards=digest_json(list(source.stored.shard_starts))[:6] if shuffle_shards else None,
+        **{key: settings[key] for key in _NAMED_KEYS if key in settings},
+    )
 
 
-def save_state(description: Mapping[str, Any], stream: Stream, position: Position) -> dict[str, Any]:
-    cursors = stream.mix.cursors(position.epoch, position.window)
-    sources = {
-        name: source | {"cursor": cursor}
-        for (name, source), cursor in zip(description["sources"].items(), cursors, strict=True)
-    }
-    batch = dict(description["batch"])
-    return {"format_version": STATE_VERSION, **position._asdict(), **description, "batch": batch, "sources": sources}
+class Difference(NamedTuple):
+    """`allowed` says whether `allow_changes` can continue across it."""
+
+    text: str
+    allowed: bool
 
 
-def load_state(state: Mapping[str, Any], description: Mapping[str, Any], stream: Stream) -> Position:
-    """Return the position in `state`, or raise `StateError` unless it is one in this very stream."""
-    try:
-        if state["format_version"] > STATE_VERSION:
-            raise StateError(
-                f"The state has format version {state['format_version']}, and this batchloom reads up to "
-                f"{STATE_VERSION}. Upgrade batchloom."
-            )
-        differences = list(_differences(state, description))
-        if differences:
-            raise StateError(
-                f"The state belongs to another stream: {'; '.join(differences[:8])}. "
-                "Resume with the recipe and the data that it was saved from."
-            )
-        position = Position(*(state[key] for key in Position._fields))
-        cursors = [state["sources"][name]["cursor"] for name in description["sources"]]
-        if (
-            all(type(number) is int and number >= 0 for number in position)
-            and position.offset <= position.index
-            and (stream.windows is None or position.window < stream.windows)
-            and cursors == stream.mix.cursors(position.epoch, position.window)
-        ):
-            return position
-    except (KeyError, TypeError, AttributeError):
-        pass
-    raise StateError("This is not a loader's state, or it is damaged. Pass what `state_dict()` returned, unchanged.")
-
-
-def _differences(state: Mapping[str, Any], description: Mapping[str, Any]) -> Iterator[str]:
+def differences(saved: State, current: State) -> Iterator[Difference]:
     for key in ("plan_version", "split", "seed"):
-        if state[key] != description[key]:
-            yield f"{key} was {state[key]} and is now {description[key]}"
-    if state["tokenizer"] != description["tokenizer"]:
-        yield "the tokenizer is another"
-    yield from (f"batch.{change}" for change in _changes(state["batch"], description["batch"]))
-    saved, current = state["sources"], description["sources"]
-    for name in sorted(saved.keys() | current.keys()):
-        if name not in saved or name not in current:
-            yield f"source '{name}' was {'added' if name in current else 'removed'}"
-        else:
-            yield from (f"in source '{name}', {change}" for change in _changes(saved[name], current[name]))
+        yield from _compare(key, getattr(saved, key), getattr(current, key), False)
+    if saved.tokenizer != current.tokenizer:
+        yield Difference("the tokenizer changed", False)
+    if saved.schedule != current.schedule:
+        yield Difference("the schedule changed", True)
+    for key in sorted(saved.batch.keys() | current.batch.keys()):
+        # The two shuffling keys decide the order within each source, in which the cursors count.
+        yield from _compare(f"batch.{key}", saved.batch.get(key), current.batch.get(key), not key.startswith("shuffle"))
+    for name in sorted(saved.sources.keys() | current.sources.keys()):
+        if name not in saved.sources or name not in current.sources:
+            yield Difference(f"source '{name}' was {'added' if name in current.sources else 'removed'}", True)
+            continue
+        before, after = saved.sources[name], current.sources[name]
+        for key in _NAMED_KEYS:
+            yield from _compare(
+                f"the {key} of source '{name}'", getattr(before, key), getattr(after, key), key != "limit"
+            )
+        for key, what in _DIGESTS.items():
+            if getattr(before, key) != getattr(after, key):
+                yield Difference(f"{what} of source '{name}' changed", False)
 
 
-def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator[str]:
-    for key in sorted((saved.keys() | current.keys()) - {"cursor"}):
-        if saved.get(key) != current.get(key):
-            before, after = (values.get(key, "the default") for values in (saved, current))
-            yield f"the {_DIGESTS[key]} changed" if key in _DIGESTS else f"{key} was {before} and is now {after}"
+def _compare(what: str, before: Any, after: Any, allowed: bool) -> Iterator[Difference]:
+    if before != after:
+        before, after = ("the default" if value is None else value for value in (before, after))
+        yield Difference(f"{what} was {before} and is now {after}", allowed)

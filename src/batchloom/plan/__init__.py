@@ -9,7 +9,7 @@ from batchloom.plan.mixing import Mix, Phase, epoch_mix, weighted_mix
 from batchloom.plan.permutation import derive_key, permute
 from batchloom.plan.pieces import Histogram, Overflow, PieceCounts, PieceRule
 from batchloom.plan.sequences import GroupedSequence, SampleSequence, ShuffledSequence
-from batchloom.plan.stream import Position, Stream
+from batchloom.plan.stream import Change, Position, Stream
 from batchloom.plan.window import Placement, Planner, Window
 
 PLAN_VERSION = 1
@@ -17,6 +17,7 @@ PLAN_VERSION = 1
 __all__ = [
     "PLAN_VERSION",
     "Bucketed",
+    "Change",
     "GroupedSequence",
     "Histogram",
     "Layout",

@@ -65,10 +65,14 @@ class Phase:
     tokens: int | None = None
 
 
-def epoch_mix(pieces: Sequence[int], epochs: Sequence[float], *, window: int, multiple: int = 1) -> Mix:
-    """Return the finite stream that takes floor(pieces * epochs) from each source."""
+def epoch_mix(
+    pieces: Sequence[int], epochs: Sequence[float], *, window: int, multiple: int = 1, done: Sequence[int] = ()
+) -> Mix:
+    """Return the finite stream that takes floor(pieces * epochs) from each source, less those already `done`."""
     exact = [_as_written(value) for value in epochs]
     counts = [math.floor(size * times) for size, times in zip(pieces, exact, strict=True)]
+    for source, count in enumerate(done):
+        counts[source] = max(counts[source] - count, 0)
     # Every pass starts on a fresh epoch: one that began half-way would repeat samples before it had seen them all.
     strides = tuple(size * math.ceil(times) for size, times in zip(pieces, exact, strict=True))
     return Mix((_finite_stage(pieces, counts, window, multiple),), strides)

@@ -74,6 +74,14 @@ class PieceRule:
             reserved = np.where(numbers > 0, np.minimum(reserved + self.slack, self.limit), reserved)
         return starts, reserved
 
+    def cuts_like(self, other: "PieceRule", histogram: Histogram) -> bool:
+        """Return whether both rules make the same pieces of these samples."""
+        pieces = self.pieces(histogram.lengths)
+        kept = histogram.lengths[pieces > 0]
+        return np.array_equal(pieces, other.pieces(histogram.lengths)) and (
+            self.limit == other.limit or kept.max(initial=0) <= min(self.limit, other.limit)
+        )
+
     def count(self, histogram: Histogram) -> PieceCounts:
         lengths, counts = histogram.lengths, histogram.counts
         overlong = Histogram(lengths[lengths > self.limit], counts[lengths > self.limit])

@@ -37,6 +37,11 @@ class Window:
         table, rows, longest = _place(self.pieces, *self.arrangement, batch)
         return Placement(table, *self.layout.shape(rows, longest))
 
+    def unseen(self, batches: int) -> Array:
+        """Return a copy of the table without the pieces of the first `batches` batches."""
+        order, row_starts, batch_starts = self.arrangement
+        return self.pieces[np.sort(order[row_starts[batch_starts[batches]] :])]
+
     def without_incomplete_batch(self) -> "Window":
         if self.batches:
             table, rows, longest = _place(self.pieces, *self.arrangement, self.batches - 1)

@@ -24,7 +24,9 @@ from batchloom.plan import PLAN_VERSION
 from batchloom.readers import resolve
 from batchloom.recipe.batch import BatchOptions
 from batchloom.recipe.parsing import explain, read_yaml
+from batchloom.recipe.schedule import ScheduleStep, weights_over_time
 from batchloom.runs.options import TrainOptions, with_model_kind
+from batchloom.store.cache_options import CacheOptions
 from batchloom.tokenizer.options import TokenizerOptions
 
 
@@ -46,10 +48,12 @@ class Recipe(Options):
 
     tokenizer: TokenizerOptions = TokenizerOptions()
     store: PathText = ".batchloom"
+    cache: CacheOptions = CacheOptions()
     seed: int = 0
     plan_version: Annotated[int, Field(ge=1, le=PLAN_VERSION)] = PLAN_VERSION
     sources: Annotated[dict[str, Source], Field(min_length=1)]
     batch: BatchOptions = BatchOptions(rows=8, length=2048)
+    schedule: tuple[ScheduleStep, ...] = ()
     codec: CodecOptions | None = None
     train: TrainOptions | None = None
 
@@ -58,7 +62,7 @@ class Recipe(Options):
 
     @classmethod
     def load(cls, recipe: "RecipeLike", *, base: StrPath | None = None) -> "Recipe":
-        """Return the recipe in a YAML file or a dict. Paths start at `base`: by default the file's folder, else here."""
+        """Return the recipe in a YAML file or a dict. Paths start at `base`, else the file's folder, else here."""
         if isinstance(recipe, Recipe):
             return recipe
         location = text = None
@@ -97,8 +101,16 @@ class Recipe(Options):
             raise OptionError("sources", f"'{weighted[0]}' has a weight and '{missing[0]}' has none. Give each one.")
         if all(0 in (source.weight, source.epochs) for source in sources.values()):
             raise OptionError("sources", "every source has a weight or epochs of 0. Make one of them positive.")
+        if self.schedule and not weighted:
+            raise OptionError("schedule", "a schedule changes weights. Give every source a `weight` to start with.")
+        self.weights_over_time()
         self.batch.check_units(self.units_per_second)
         return self
+
+    def weights_over_time(self) -> list[tuple[int, dict[str, float]]]:
+        """Return each set of weights with the count of tokens (for speech, audio samples) from which it holds."""
+        first = {name: source.weight or 0 for name, source in self.sources.items()}
+        return weights_over_time(first, self.schedule, self.units_per_second)
 
     @property
     def base(self) -> str:

@@ -74,6 +74,10 @@ def _describe(problem: Any) -> str:
 def _line_of(keys: Sequence[str], text: str) -> int:
     node, line = yaml.compose(text, yaml.SafeLoader), 1
     for wanted in keys:
+        if isinstance(node, yaml.SequenceNode) and wanted.isdigit() and int(wanted) < len(node.value):
+            node = node.value[int(wanted)]
+            line = node.start_mark.line + 1
+            continue
         if not isinstance(node, yaml.MappingNode):
             break
         for key, value in node.value:

@@ -57,5 +57,5 @@ def _encode_stretch(text: str, offset: int, backend: Backend) -> Spans:
     ids, starts, ends, lost_bytes = backend.encode_spans(text.replace(GUARD, ""), continued=offset > 0)
     if GUARD in text:
         kept = np.array([place for place, character in enumerate(text + " ") if character != GUARD])
-        starts, ends = kept[starts], kept[np.minimum(ends, len(kept) - 1)]
+        starts, ends = kept[starts], kept[np.maximum(ends, 1) - 1] + 1
     return Spans(ids, starts + offset, ends + offset, lost_bytes)

@@ -1,0 +1,42 @@
+"""A recipe's `schedule`: weights that change as training goes on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from batchloom.errors import suggest
+from batchloom.options import OptionError, Options, Positive
+
+
+class ScheduleStep(Options):
+    """After this many tokens (for speech, seconds) the named sources get these weights; the others keep theirs."""
+
+    after_tokens: Positive | None = None
+    after_seconds: Positive | None = None
+    weights: Annotated[dict[str, Annotated[float, Field(ge=0)]], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _check_start(self) -> Self:
+        if (self.after_tokens is None) == (self.after_seconds is None):
+            raise OptionError("after_tokens", "a step needs `after_tokens`, or `after_seconds` for speech. Give one.")
+        return self
+
+
+def weights_over_time(
+    first: Mapping[str, float], steps: Sequence[ScheduleStep], units_per_second: int | None
+) -> list[tuple[int, dict[str, float]]]:
+    """Return each set of weights with the count of tokens (or audio samples) from which it holds."""
+    timeline = [(0, dict(first))]
+    for step in steps:
+        start = step.after_tokens if units_per_second is None else step.after_seconds
+        if start is None:
+            raise OptionError("schedule", "speech is scheduled by `after_seconds`, all else by `after_tokens`.")
+        for name in step.weights.keys() - first.keys():
+            raise OptionError("schedule", f"there is no source '{name}'. {suggest(name, first)}")
+        timeline.append((round(start * (units_per_second or 1)), timeline[-1][1] | step.weights))
+        if timeline[-1][0] <= timeline[-2][0]:
+            raise OptionError("schedule", "each step must come later than the one before. Put them in order.")
+        if not any(timeline[-1][1].values()):
+            raise OptionError("schedule", f"after {start:g}, every weight is 0. Make one of them positive.")
+    return timeline
