@@ -10,7 +10,10 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from batchloom.errors import BatchloomError
+
 Value = TypeVar("Value")
+Counters = dict[str, float]
 _BUCKET_BYTES = 64 << 20
 # The other ranks wait while the first builds the store.
 _PATIENCE = timedelta(hours=6)
@@ -27,6 +30,21 @@ class Ranks:
     def is_first(self) -> bool:
         return self.rank == 0
 
+    @property
+    def is_first_on_its_machine(self) -> bool:
+        return int(os.environ.get("LOCAL_RANK", self.rank)) == 0
+
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """Wait for all ranks at the end of the block. A user's error on one of them is raised on all."""
+        try:
+            yield
+        except (BatchloomError, OSError) as error:
+            self.gather(str(error))
+            raise
+        if errors := [message for message in self.gather("") if message]:
+            raise BatchloomError(errors[0])
+
     def gather(self, value: Value) -> list[Value]:
         """Return every rank's value, in order of rank, on every rank."""
         values = [value] * self.size
@@ -40,6 +58,20 @@ class Ranks:
         for theirs in self.gather(dict(counters)):
             add_counters(totals, theirs)
         return totals
+
+    def sum_by_source(self, counted: Iterable[Mapping[str, Counters]]) -> tuple[dict[str, Counters], Counters]:
+        """Sum counters over this rank's batches and over the ranks; return them for each source, and for all."""
+        mine: dict[str, Counters] = {}
+        for by_source in counted:
+            for source, counters in by_source.items():
+                add_counters(mine.setdefault(source, {}), counters)
+        sources: dict[str, Counters] = {}
+        overall: Counters = {}
+        for theirs in self.gather(mine):
+            for source, counters in theirs.items():
+                add_counters(sources.setdefault(source, {}), counters)
+                add_counters(overall, counters)
+        return dict(sorted(sources.items())), overall
 
     def sum_tensors(self, tensors: Sequence[torch.Tensor]) -> None:
         """Replace each tensor by its sum over the ranks."""

@@ -12,6 +12,7 @@ from torch import nn
 from batchloom.loader import Loader
 from batchloom.readers import resolve
 from batchloom.runs import TrainOptions
+from batchloom.training.ranks import Counters as Counters
 from batchloom.training.ranks import Ranks
 
 # Imported on first use, under the names of `runs.options.MODEL_KINDS`.
@@ -22,7 +23,8 @@ _TASKS = {
     "decision": "decision:DecisionTask",
 }
 
-Counters = dict[str, float]
+BlockLoss = tuple[int, str, float]
+"""A sample's place in `batch.samples`, the name of a block type, and a loss."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,10 @@ class Task(ABC):
     @abstractmethod
     def losses(self, prepared: Any) -> dict[str, torch.Tensor]:
         """Return each term's sum over this batch. Parameters may go unused, and the model may be called many times."""
+
+    def block_losses(self, prepared: Any) -> list[BlockLoss] | None:
+        """Called straight after `losses`: each sample's mean loss in each type of block, for the usage statistics."""
+        return None
 
     def term_weight(self, name: str) -> float:
         """A term of weight 0, such as a mean reward, is only logged."""

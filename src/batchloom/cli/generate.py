@@ -1,0 +1,80 @@
+"""`batchloom generate`."""
+
+from dataclasses import asdict
+
+from batchloom.cli.output import JsonFlag, print_json, printable
+
+
+def generate(
+    run: str,
+    prompt: str,
+    /,
+    *,
+    max_new_tokens: int = 200,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    chat: bool | None = None,
+    blocks_out: str | None = None,
+    device: str = "auto",
+    json: JsonFlag = False,
+) -> None:
+    """Print a run's continuation of a prompt.
+
+    Parameters
+    ----------
+    run
+        The run's folder.
+    prompt
+        The text to continue, or a user's message.
+    max_new_tokens
+        Stop after this many tokens, if the model has not stopped.
+    temperature
+        0 always takes the likeliest token.
+    top_k
+        Draw from this many of the likeliest tokens.
+    top_p
+        Draw from the likeliest tokens that make up this share.
+    seed
+        Makes the result repeatable.
+    chat
+        Put the prompt through the chat template; the default for a run trained on chats alone.
+    blocks_out
+        Read PROMPT as the file of a saved BlockSequence, continue its last block, and save the result here.
+    device
+        auto, cpu, cuda or cuda:N.
+    """
+    from batchloom.inference import generation
+
+    if blocks_out is not None:
+        from batchloom.blocks import BlockSequence
+        from batchloom.inference.sampling import Sampling
+        from batchloom.models.transformer_runs import load_language_model
+        from batchloom.runs import Run
+
+        Run(run).require_kind("block", purpose="--blocks-out")
+        model, sampling = load_language_model(run, device), Sampling(temperature, top_k, top_p)
+        given = BlockSequence.load(prompt)
+        blocks = generation.continue_blocks(model, given, positions=max_new_tokens, sampling=sampling, seed=seed)
+        blocks.save(blocks_out)
+        if json:
+            print_json({"out": blocks_out, "positions": max_new_tokens})
+        else:
+            print(blocks)
+        return
+    result = generation.generate(
+        run,
+        prompt,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        chat=chat,
+        device=device,
+    )
+    if json:
+        print_json(asdict(result))
+    else:
+        print(printable(result.text))

@@ -1,0 +1,124 @@
+"""`batchloom train` and `evaluate`."""
+
+import math
+import os
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from batchloom.cli.output import JsonFlag, console, print_json, printable
+
+
+def train(
+    recipe: str,
+    /,
+    *,
+    out: str,
+    steps: int | None = None,
+    stop_at: int | None = None,
+    device: str | None = None,
+    build: bool = True,
+    allow_changes: Annotated[bool, Parameter(negative="")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Train a recipe's model. The same command continues an interrupted run, on any number of ranks.
+
+    Parameters
+    ----------
+    recipe
+        The recipe's YAML file.
+    out
+        The run's folder.
+    steps
+        The length of the run, instead of the recipe's.
+    stop_at
+        Save and pause at this step, leaving the schedule as it is.
+    device
+        auto, cpu, cuda or cuda:N, instead of the recipe's.
+    build
+        Whether to bring the store up to date first. Without it, the inputs need not be on this machine.
+    allow_changes
+        Continue although the optimiser's settings or the mix have changed.
+    """
+    from batchloom import training
+
+    result = training.train(
+        recipe, out, steps=steps, stop_at=stop_at, device=device, build=build, allow_changes=allow_changes
+    )
+    if not _is_first_rank():
+        return
+    if json:
+        print_json(_finite(asdict(result)))
+        return
+    if result.validation:
+        _print_scores(result.validation)
+    for name, value in (result.finish or {}).items():
+        print(f"{name.replace('_', ' ')}: {_figure(value)}")
+    skipped = f"; {result.skipped_steps} step(s) had gradients that were not finite" if result.skipped_steps else ""
+    print(printable(f"{out} is at step {result.step} of {result.steps}, with a loss of {result.loss:.4f}{skipped}."))
+
+
+def evaluate(
+    run: str,
+    /,
+    *,
+    recipe: str | None = None,
+    batches: int | None = None,
+    device: str = "auto",
+    build: bool = True,
+    json: JsonFlag = False,
+) -> None:
+    """Score a run's latest checkpoint on the validation split, for each source.
+
+    Parameters
+    ----------
+    run
+        The run's folder.
+    recipe
+        Another recipe, whose validation split is scored instead.
+    batches
+        Score only this many batches.
+    device
+        auto, cpu, cuda or cuda:N.
+    build
+        Whether to bring the store up to date first. Without it, the inputs need not be on this machine.
+    """
+    from batchloom import training
+
+    scores = training.evaluate(run, recipe=recipe, batches=batches, device=device, build=build)
+    if not _is_first_rank():
+        return
+    if json:
+        print_json(_finite(scores))
+    else:
+        _print_scores(scores)
+        print(f"Scored at step {scores['step']}.")
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _print_scores(scores: dict[str, Any]) -> None:
+    from rich.table import Table
+
+    rows = [*scores["sources"].items(), *[("(all)", scores["overall"])] * (len(scores["sources"]) != 1)]
+    names = list(dict.fromkeys(name for _, metrics in rows for name in metrics))
+    table = Table("source", box=None, pad_edge=False)
+    for name in names:
+        table.add_column(printable(name.replace("_", " ")), justify="right")
+    for source, metrics in rows:
+        table.add_row(printable(source), *(_figure(metrics[name]) if name in metrics else "" for name in names))
+    console().print(table)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value % 1 == 0 else f"{value:.4f}"
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

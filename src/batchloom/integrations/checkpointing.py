@@ -1,0 +1,25 @@
+"""A loader as one entry of a torch.distributed.checkpoint."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from batchloom.loader import Loader
+
+
+class LoaderState:
+    """Saves a loader's state as one JSON string.
+
+    torch.distributed.checkpoint flattens nested state and loads only the keys that the present state has. Given the
+    loader itself, it would hide some changes of recipe from the loader's check, and fail obscurely on others.
+    """
+
+    def __init__(self, loader: Loader, **load_options: Any) -> None:
+        """`load_options`, such as `allow_changes`, go to `Loader.load_state_dict`."""
+        self._loader, self._load_options = loader, load_options
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"json": json.dumps(self._loader.state_dict())}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(json.loads(state_dict["json"]), **self._load_options)

@@ -1,0 +1,157 @@
+"""A transformers `Trainer` that is fed by a recipe.
+
+The stock one deals out again what the loader has dealt, reads a batch ahead, and resumes by replaying the stream. Here
+it is given one unsized stream that accelerate never touches, and the loader's state travels in trainer_state.json.
+"""
+
+import copy
+import math
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer_utils import EvalLoopOutput
+
+from batchloom.batches import IGNORED
+from batchloom.builder import build as build_store
+from batchloom.errors import ModelError, RecipeError, StateError, UsageError
+from batchloom.loader import Loader
+from batchloom.recipe import Recipe, RecipeLike
+from batchloom.training.ranks import Ranks
+from batchloom.training.token_losses import TokenScorer, next_token_losses
+
+_STATE_KEY = "batchloom.Loader"
+_REPLACED = ("train_dataset", "eval_dataset", "data_collator", "compute_metrics")
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """Takes a `recipe` in place of datasets and a collator, and builds its store unless `build` is false.
+
+    The recipe sets the batch's shape, and a step is `gradient_accumulation_steps` batches on each rank. An epoch is a
+    pass of the stream. `loader` is the training loader; evaluation scores the recipe's validation split.
+    """
+
+    def __init__(
+        self, model: Any = None, args: Any = None, *, recipe: RecipeLike, build: bool = True, **options: Any
+    ) -> None:
+        if given := [name for name in _REPLACED if options.get(name) is not None]:
+            raise UsageError(f"This Trainer takes its batches and its metrics from the recipe. Leave out `{given[0]}`.")
+        recipe = Recipe.load(recipe)
+        if others := [name for name, source in recipe.sources.items() if source.family not in ("tokens", "blocks")]:
+            raise RecipeError(f"Source '{others[0]}' gives no batches for a language model. Use `batchloom train`.")
+        args = copy.copy(args or transformers.TrainingArguments())
+        if build:
+            with args.main_process_first(desc="building the store"):
+                build_store(recipe)
+        place = {"rank": args.process_index, "world_size": args.world_size, "check_inputs": build}
+        self.loader = Loader(recipe, workers=args.dataloader_num_workers, **place)
+        self._feed = _Feed(self, self.loader, may_restart=args.ignore_data_skip)
+        if args.max_steps <= 0:
+            args.max_steps = self._feed.steps_in(args.num_train_epochs, args.gradient_accumulation_steps)
+        args.ignore_data_skip = args.average_tokens_across_devices = True
+        if any(source.splits["validation"].samples for source in self.loader.built.sources.values()):
+            options["eval_dataset"] = Loader(recipe, split="validation", **place)
+        elif args.eval_strategy != "no":
+            raise RecipeError("eval_strategy needs validation samples. Give a source a `validation` share or path.")
+        super().__init__(model, args, **options)
+        if not self.model_accepts_loss_kwargs:
+            raise ModelError(
+                f"{type(self.model).__name__} takes no `num_items_in_batch`, so its loss cannot be normalised over a "
+                "step. Use `batchloom train`, or your own loop with `loss_denominator`."
+            )
+        parallelism = getattr(self.accelerator, "parallelism_config", None)
+        if parallelism is not None and parallelism.non_data_parallel_size > 1:
+            raise UsageError(
+                "This Trainer gives every process its own batches, which tensor and context parallelism cannot use. "
+                "Use your own loop, with Loader(rank=, world_size=) set to the data-parallel ones."
+            )
+        # First in line, so that the other callbacks see the right epoch.
+        self.callback_handler.callbacks.insert(0, self._feed)
+
+    def get_train_dataloader(self) -> Any:
+        return self._feed
+
+    def get_batch_samples(self, *arguments: Any, **keywords: Any) -> tuple[list[Any], Any]:
+        batches, targets = super().get_batch_samples(*arguments, **keywords)
+        return batches, targets.clamp(min=1) if isinstance(targets, torch.Tensor) else targets
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Loader:
+        loader = self.eval_dataset if eval_dataset is None else eval_dataset
+        if not isinstance(loader, Loader) or loader.split != "validation":
+            raise UsageError(
+                "There is nothing to evaluate. Give a source a `validation` share or path, or pass "
+                'Loader(recipe, split="validation").'
+            )
+        return loader
+
+    def evaluation_loop(
+        self, dataloader: Loader, *arguments: Any, metric_key_prefix: str = "eval", **keywords: Any
+    ) -> EvalLoopOutput:
+        """Score each validation sample once, and give the metrics for each source as well."""
+        scorer, ranks = TokenScorer(dataloader), Ranks(self.args.process_index, self.args.world_size)
+        counted, samples = [], 0
+        self.model.eval()
+        with torch.no_grad(), self.accelerator.autocast():
+            for batch in dataloader:
+                inputs = batch.for_model(self.model)
+                labels = inputs.pop("labels")
+                counted.append(scorer.count(batch, next_token_losses(self.model(**inputs).logits, labels)))
+                samples += len(batch.samples)
+        sources, overall = ranks.sum_by_source(counted)
+        groups = {metric_key_prefix: overall} | {f"{metric_key_prefix}_{name}": sources[name] for name in sources}
+        metrics = {
+            f"{prefix}_{name}": value
+            for prefix, counters in groups.items()
+            for name, value in scorer.summarize(counters).items()
+        }
+        return EvalLoopOutput(None, None, metrics, sum(ranks.gather(samples)))
+
+
+class _Feed(transformers.TrainerCallback):  # type: ignore[misc]
+    """The stream of model inputs, and the callback that saves and restores its position."""
+
+    def __init__(self, trainer: Trainer, loader: Loader, *, may_restart: bool) -> None:
+        self._trainer, self._loader, self._may_restart = trainer, loader, may_restart
+        self._start = loader.state_dict()
+
+    def steps_in(self, passes: float, accumulation: int) -> int:
+        if self._loader.is_endless:
+            raise UsageError("A recipe with weights is endless, and has no epochs. Set max_steps.")
+        steps = 0
+        for epoch in range(math.ceil(passes)):  # Packing makes passes differ a little in length.
+            self._loader.set_epoch(epoch)
+            steps += math.ceil(math.ceil(len(self._loader) / accumulation) * min(1, passes - epoch))
+        self._loader.load_state_dict(self._start)
+        return steps
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        trainer, accumulation = self._trainer, self._trainer.args.gradient_accumulation_steps
+        while trainer.state.global_step < trainer.state.max_steps and (self._loader.is_endless or len(self._loader)):
+            batches = iter(self._loader)
+            while step := [batch.for_model(trainer.model) for batch in islice(batches, accumulation)]:
+                yield from step
+                # The Trainer finds a step's end by counting, so a pass's last step is filled up with blanks.
+                for _ in range(accumulation - len(step)):
+                    yield step[-1] | {"labels": torch.full_like(step[-1]["labels"], IGNORED)}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        saved = state.stateful_callbacks.get(_STATE_KEY)
+        if saved is None and state.global_step and not self._may_restart:
+            raise StateError(
+                "This checkpoint has no loader state: another Trainer wrote it. Set ignore_data_skip=True to continue "
+                "it from the start of the stream."
+            )
+        self._loader.load_state_dict(self._start if saved is None or self._may_restart else saved)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        loader = self._loader
+        state.stateful_callbacks[_STATE_KEY] = loader.state_dict()
+        if loader.is_endless:
+            return
+        state.epoch = loader.epoch + (loader.index and loader.index / (len(loader) * loader.world_size))
+        if loader.index == 0 and state.global_step < state.max_steps:  # The Trainer itself sees only the last end.
+            control.should_log |= args.logging_strategy == "epoch"
+            control.should_evaluate |= args.eval_strategy == "epoch"
+            control.should_save |= args.save_strategy == "epoch"

@@ -1,0 +1,90 @@
+"""From a recipe to a task, on every rank."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from batchloom.builder import Built, Progress, build
+from batchloom.errors import InputError, RecipeError
+from batchloom.files import digest_json
+from batchloom.kinds.chat import ChatOptions
+from batchloom.readers import read_text, resolve
+from batchloom.recipe import Recipe
+from batchloom.runs import ModelOptions, TrainOptions
+from batchloom.runs.options import model_options
+from batchloom.tokenizer import CHATML
+from batchloom.training.ranks import Ranks
+from batchloom.training.task import Setup, Task, task_type
+
+logger = logging.getLogger(__name__)
+
+
+def find_model_options(recipe: Recipe) -> ModelOptions:
+    """Return the recipe's model options, or the defaults for its sources; refuse a model that cannot take them."""
+    given = (recipe.train or TrainOptions()).model
+    options: ModelOptions = given or model_options({}, next(iter(recipe.sources.values())).family)
+    check_sources(recipe, options)
+    return options
+
+
+def check_sources(recipe: Recipe, options: ModelOptions) -> None:
+    for name, source in recipe.sources.items():
+        if source.family == "prompts":
+            raise RecipeError(f"Source '{name}' holds prompts, which have nothing to learn. Change its `form`.")
+        if source.family not in options.families:
+            raise RecipeError(
+                f"A {options.kind} model cannot take the batches of source '{name}' ({source.kind}). "
+                "Change train.model.kind, or leave it out."
+            )
+
+
+def build_once(recipe: Recipe, ranks: Ranks, progress: Progress | None) -> None:
+    """Build on the first rank; then each of the others finds the store done, or builds its own machine's copy."""
+    with ranks.sharing_errors():
+        if ranks.is_first:
+            build(recipe, progress=progress)
+    with ranks.sharing_errors():
+        if not ranks.is_first and ranks.is_first_on_its_machine:
+            build(recipe)
+
+
+def make_task(setup: Setup) -> Task:
+    """Return the task with its model on the device. The first weights follow from the recipe's seed."""
+    reseed(setup.loader.recipe.seed, "weights")
+    task = task_type(setup.model_options.kind)(setup)
+    task.model.to(setup.device)
+    return task
+
+
+def run_assets(built: Built) -> dict[str, dict[str, bytes]]:
+    """Return the store's assets, and the first chat source's template if it is not the tokenizer's."""
+    assets = {name: built.asset(name) for name in built.assets}
+    chat = next((source for source in built.recipe.sources.values() if isinstance(source, ChatOptions)), None)
+    if chat is not None and chat.chat_template is not None:
+        try:
+            template = read_text(resolve(chat.template_file, built.recipe.base)) if chat.template_file else None
+        except InputError as error:  # A training node need not have the inputs.
+            logger.warning("The run will not hold its chat template: %s", error)
+        else:
+            template = template or (CHATML if chat.chat_template == "chatml" else chat.chat_template)
+            assets["chat"] = {"template.jinja": template.encode()}
+    return assets
+
+
+def reseed(*place: int | str) -> None:
+    """Seed torch's generators from a place in the run, so that no checkpoint has to hold their states."""
+    seed = int(digest_json(place)[:15], 16)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+    if torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
+
+
+@contextmanager
+def own_randomness(device: torch.device) -> Iterator[None]:
+    """Give the caller's generators back as they were."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        yield

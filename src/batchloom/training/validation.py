@@ -1,0 +1,95 @@
+"""Scoring a model on a validation split: each sample once, on any number of ranks."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+import torch
+
+from batchloom.builder import Progress
+from batchloom.errors import ModelError, UsageError
+from batchloom.files import StrPath
+from batchloom.loader import Loader
+from batchloom.recipe import Recipe, RecipeLike
+from batchloom.runs import Run, TrainOptions
+from batchloom.runs.devices import find_device
+from batchloom.runs.weights import load_weights
+from batchloom.training.optimizing import autocast
+from batchloom.training.ranks import joined
+from batchloom.training.setting_up import (
+    build_once,
+    check_sources,
+    find_model_options,
+    make_task,
+    own_randomness,
+    reseed,
+)
+from batchloom.training.task import Setup, Task
+
+
+class Validator:
+    """`loader` holds this rank's share of the validation split."""
+
+    def __init__(self, task: Task, loader: Loader) -> None:
+        self._task, self._loader, self._start = task, loader, loader.state_dict()
+
+    def batches(self, limit: int | None = None) -> Iterator[Any]:
+        """Yield this rank's share of the first `limit` global batches, on the device and without fillers."""
+        self._loader.load_state_dict(self._start)
+        for batch in takewhile(lambda batch: batch.index is not None, self._loader):
+            if limit is not None and batch.index >= limit:
+                return
+            reseed("validation", batch.index)
+            yield batch.to(self._task.setup.device, non_blocking=True)
+
+    def score(self, limit: int | None = None) -> dict[str, Any]:
+        """Return metrics under `overall`, and under `sources` by name; the same on every rank."""
+        task, setup = self._task, self._task.setup
+        task.model.eval()
+        with torch.no_grad(), autocast(setup.options.precision, setup.device):
+            sources, overall = setup.ranks.sum_by_source(map(task.evaluate, self.batches(limit)))
+        return {
+            "overall": task.summarize(overall),
+            "sources": {source: task.summarize(sources[source]) for source in sources},
+        }
+
+
+def flattened(scores: dict[str, Any]) -> dict[str, float]:
+    """Return scores under the keys `validation/<metric>` and `validation/<source>/<metric>`."""
+    groups = {"": scores["overall"]} | {f"{source}/": metrics for source, metrics in scores["sources"].items()}
+    return {f"validation/{group}{name}": value for group, metrics in groups.items() for name, value in metrics.items()}
+
+
+def evaluate(
+    run: StrPath,
+    *,
+    recipe: RecipeLike | None = None,
+    batches: int | None = None,
+    device: str = "auto",
+    build: bool = True,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Score a run's latest checkpoint on the validation split of its own recipe, or of another.
+
+    Returns its `step`, metrics under `overall`, and metrics for each source under `sources`. `batches` limits the
+    split to its first global batches. With `build=False` the store is used as it is, without its inputs.
+    """
+    if batches is not None and batches < 1:
+        raise UsageError(f"batches={batches} would score nothing. Give 1 or more, or leave it out for all.")
+    opened = Run(run)
+    checkpoint, own = opened.latest(), Recipe.load(opened.recipe, base=opened.recipe_base)
+    data = own if recipe is None else Recipe.load(recipe)
+    options, model_options, where = own.train or TrainOptions(), find_model_options(own), find_device(device)
+    check_sources(data, model_options)
+    with joined(where) as ranks, own_randomness(where):
+        if build:
+            build_once(data, ranks, progress)
+        loader = Loader(data, split="validation", rank=ranks.rank, world_size=ranks.size, check_inputs=build)
+        if loader.tokenizer.vocab != opened.tokenizer.vocab:
+            raise ModelError(
+                f"The recipe's tokenizer is not the one that {run} was trained with. "
+                f"Give the recipe `tokenizer: {opened.path.resolve() / 'assets' / 'tokenizer'}`."
+            )
+        task = make_task(Setup(model_options, options, loader, where, ranks, checkpoint.step, opened.config))
+        load_weights(task.model, checkpoint.tensors("model"), trainable_only=task.saves_trainable_only)
+        return {"step": checkpoint.step, **Validator(task, loader).score(batches)}
