@@ -8,35 +8,71 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from batchloom.batches import Batch, check_isolation
-    from batchloom.blocks import BlockType
-    from batchloom.builder import build, verify
+    from batchloom.blocks import Block, BlockSequence, BlockType, PackedBlockSequence
+    from batchloom.builder import build, clean, verify
     from batchloom.errors import BatchloomError
+    from batchloom.inference.alignment import align
+    from batchloom.inference.decisions import decide
+    from batchloom.inference.generation import generate
+    from batchloom.inference.speaking import speak
+    from batchloom.inference.transcription import transcribe
     from batchloom.loader import Loader
     from batchloom.recipe import Recipe
+    from batchloom.stats import BlockUsageStatistics, write_report
     from batchloom.tokenizer import Tokenizer
+    from batchloom.tokenizer.training import train_tokenizer
+    from batchloom.training import evaluate, train
 
 _HOMES = {
     "Batch": "batches",
     "BatchloomError": "errors",
+    "Block": "blocks",
+    "BlockSequence": "blocks",
     "BlockType": "blocks",
+    "BlockUsageStatistics": "stats",
     "Loader": "loader",
+    "PackedBlockSequence": "blocks",
     "Recipe": "recipe",
     "Tokenizer": "tokenizer",
+    "align": "inference.alignment",
     "build": "builder",
     "check_isolation": "batches",
+    "clean": "builder",
+    "decide": "inference.decisions",
+    "evaluate": "training",
+    "generate": "inference.generation",
+    "speak": "inference.speaking",
+    "train": "training",
+    "train_tokenizer": "tokenizer.training",
+    "transcribe": "inference.transcription",
     "verify": "builder",
+    "write_report": "stats",
 }
 
 __all__ = [
     "Batch",
     "BatchloomError",
+    "Block",
+    "BlockSequence",
     "BlockType",
+    "BlockUsageStatistics",
     "Loader",
+    "PackedBlockSequence",
     "Recipe",
     "Tokenizer",
+    "align",
     "build",
     "check_isolation",
+    "clean",
+    "decide",
+    "evaluate",
+    "generate",
+    "speak",
+    "train",
+    "train_tokenizer",
+    "transcribe",
     "verify",
+    "write_report",
 ]
 
 

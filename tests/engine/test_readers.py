@@ -118,6 +118,11 @@ def test_plain_text_is_cut_into_documents(tmp_path, documents, expected):
     assert read(tmp_path, "a.txt", b"\xef\xbb\xbfone\r\ntwo\r\n\r\n\r\nthree", documents=documents) == expected
 
 
+def test_spaces_after_separators_go_if_the_header_has_them(tmp_path):
+    assert read(tmp_path, "a.csv", b'id, text\n1, "a, b"\n') == [(2, "a, b")]
+    assert read(tmp_path, "a.csv", b"id,text\n1, indented\n") == [(2, " indented")]
+
+
 def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path):
     assert read(tmp_path, "a.tsv", b'id\ttext\n1\t"Yes," she said\n') == [(2, '"Yes," she said')]
 

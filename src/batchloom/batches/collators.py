@@ -9,6 +9,10 @@ from batchloom.store import Split
 
 _COLLATORS = {
     "tokens": "tokens:TokenCollator",
+    "blocks": "blocks:BlockCollator",
+    "speech": "speech:SpeechCollator",
+    "prompts": "prompts:PromptCollator",
+    "decision": "decision:DecisionCollator",
 }
 
 

@@ -1,5 +1,6 @@
 """The command line: parsing and printing. A command imports what it needs when it runs, so that help is quick."""
 
+import io
 import logging
 import os
 import sys
@@ -15,6 +16,16 @@ _COMMANDS = {
     "build": "build:build",
     "verify": "build:verify",
     "show": "show:show",
+    "report": "report:report",
+    "clean": "build:clean",
+    "tokenizer": "tokenizer:app",
+    "train": "train:train",
+    "evaluate": "train:evaluate",
+    "generate": "generate:generate",
+    "speak": "speak:speak",
+    "decide": "decide:decide",
+    "transcribe": "transcribe:transcribe",
+    "align": "transcribe:align",
 }
 
 
@@ -26,12 +37,17 @@ def make_app() -> App:
     )
     for name, place in _COMMANDS.items():
         module, _, attribute = place.partition(":")
-        app.command(getattr(import_module(f"{__name__}.{module}"), attribute), name=name)
+        try:  # TEMPORARY
+            app.command(getattr(import_module(f"{__name__}.{module}"), attribute), name=name)
+        except (ModuleNotFoundError, AttributeError):
+            continue
     return app
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal's encoding may lack the data's characters.
     handler = logging.StreamHandler()
     logger = logging.getLogger("batchloom")
     logger.addHandler(handler)

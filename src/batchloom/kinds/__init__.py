@@ -10,6 +10,10 @@ KINDS = {
     "text": "text:TextKind",
     "tokens": "tokens:TokensKind",
     "chat": "chat:ChatKind",
+    "blocks": "blocks:BlocksKind",
+    "speech": "speech:SpeechKind",
+    "tts": "tts:TtsKind",
+    "decision": "decision:DecisionKind",
 }
 
 

@@ -5,20 +5,35 @@ from itertools import groupby
 from typing import Any
 
 from batchloom.batches import IGNORED, BaseBatch, Batch, SampleRef
+from batchloom.blocks import TOKENS, ArrayBlock
+from batchloom.kinds.block_fields import predicting_slots
 from batchloom.loader.loader import Loader
+from batchloom.tokenizer import Tokenizer
 
 
 def preview(loader: Loader, batch: BaseBatch) -> dict[str, Any]:
     """Return JSON values that describe a batch. Each sample's `text` is a list of `{text, trained}`."""
     samples = []
-    for sample in batch.samples:
+    for place, sample in enumerate(batch.samples):
         file, line = loader.origin(sample.source, sample.index, sample.part)
-        samples.append(asdict(sample) | {"file": file, "line": line, "text": _stretches(loader, batch, sample)})
+        if isinstance(batch, Batch) and batch.contents is not None:
+            text = [_block_stretch(block, loader.tokenizer) for block in batch.contents[place]]
+        else:
+            text = _stretches(loader, batch, sample)
+        samples.append(asdict(sample) | {"file": file, "line": line, "text": text})
     described: dict[str, Any] = {"index": batch.index, "epoch": batch.epoch, "samples": samples}
     if isinstance(batch, Batch):
         fill = sum(sample.length for sample in batch.samples) / batch.input_ids.numel()
         described |= {"shape": list(batch.input_ids.shape), "fill": fill, "num_targets": batch.num_targets}
     return described
+
+
+def _block_stretch(block: ArrayBlock, tokenizer: Tokenizer) -> dict[str, Any]:
+    ids = block.inputs.get(TOKENS)
+    # Blocks may bring a vocabulary of their own.
+    is_text = ids is not None and len(block.inputs) == 1 and ids.max(initial=0) < tokenizer.vocab_size
+    text = tokenizer.decode(ids) if is_text else f"<{block.spec.name} × {block.length}>"
+    return {"text": text, "trained": predicting_slots(block) > 0}
 
 
 def _stretches(loader: Loader, batch: BaseBatch, sample: SampleRef) -> list[dict[str, Any]]:

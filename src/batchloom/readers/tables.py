@@ -25,6 +25,8 @@ def read_table(location: str, options: ReadOptions, *, delimiters: str = ",;\t|"
         return
     skipped, delimiter = _find_header(head, options.columns, delimiters, location)
     dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True}
+    # A header written as "id, text" shows that such spaces belong to the separator and not to the cells.
+    dialect["skipinitialspace"] = head[skipped].count(f"{delimiter} ") == head[skipped].count(delimiter) > 0
     if delimiter in "\t|" and not _quotes_are_balanced(location, encoding, skipped, dialect):
         dialect["quoting"] = csv.QUOTE_NONE  # Such tables are often written with no quoting at all.
     with open_text(location, encoding) as text:
