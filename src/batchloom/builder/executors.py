@@ -5,19 +5,22 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, Future
-from contextlib import contextmanager
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache
 
 from batchloom.builder.jobs import Job, run_job
 from batchloom.errors import BatchloomError
+from batchloom.tokenizer.threads import available_cores
+
+__all__ = ["Submit", "available_cores", "local_executor"]
 
 Submit = Callable[[Job], "Future[None]"]
 
-
-def available_cores() -> int:
-    from loky import cpu_count  # Unlike the standard library's, it knows a container's limits.
-
-    return int(cpu_count())
+# A text job spends most of its time outside the GIL, so a few threads get through this much input in about the time
+# that processes need to start and pay off. Parsing holds the GIL, which is why a large build still needs processes.
+_TEXT_BYTES_FOR_THREADS = 256 << 20
+_MOST_THREADS = 4
 
 
 def _run_here(job: Job) -> "Future[None]":
@@ -29,17 +32,43 @@ def _run_here(job: Job) -> "Future[None]":
 
 @contextmanager
 def local_executor(workers: int) -> Iterator[Submit]:
-    """Yield a function that starts a job: in this process for one worker, else in a pool that ends with the block."""
+    """Yield a function that starts a job: at once for one worker, else in pools that end with the block."""
     if workers == 1:
         yield _run_here
         return
+    pools, text_bytes = ExitStack(), 0
+
+    @cache
+    def threads() -> Executor:
+        pool = ThreadPoolExecutor(min(workers, _MOST_THREADS))
+        pools.callback(pool.shutdown, cancel_futures=True)
+        return pool
+
+    @cache
+    def processes() -> Executor:
+        return pools.enter_context(_process_pool(workers))
+
+    def submit(job: Job) -> "Future[None]":
+        nonlocal text_bytes
+        options = job.task.options
+        if options.kind != "text" or options.special_tokens == "parse":
+            return processes().submit(run_job, job)
+        text_bytes += sum(chunk.size for _, _, chunk in job.chunks)
+        return (threads if text_bytes <= _TEXT_BYTES_FOR_THREADS else processes)().submit(run_job, job)
+
+    with pools:
+        yield submit
+
+
+@contextmanager
+def _process_pool(workers: int) -> Iterator[Executor]:
     # loky starts fresh interpreters that do not import the user's script, which therefore needs no `__main__` guard.
     from loky import ProcessPoolExecutor
 
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
     pool = ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),), env=one_thread)
     try:
-        yield lambda job: pool.submit(run_job, job)
+        yield pool
     except BrokenExecutor as error:
         raise BatchloomError(
             "A build worker was killed, perhaps for lack of memory. Run the build again, with fewer workers if this "

@@ -4,11 +4,12 @@ The receipt is written last. A build that finds one, with its shards intact, doe
 """
 
 import json
+import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -17,7 +18,7 @@ from batchloom.errors import BadRecord, InputError
 from batchloom.jit import Array
 from batchloom.kinds import Context, Kind, Rejected, SourceOptions, kind_named
 from batchloom.readers import Chunk, InputFile, require_field
-from batchloom.store import SPLITS, AssetEntry, ColumnFile, Split, Store, shard_columns, write_columns
+from batchloom.store import SPLITS, AssetEntry, Split, Store, shard_columns, write_columns
 from batchloom.store.shard import narrowest
 from batchloom.tokenizer import Tokenizer
 
@@ -35,9 +36,6 @@ class Task:
 
     def path(self, name: str) -> str:
         return f"{self.store.source_folder(self.key)}/{name}"
-
-    def open(self, name: str) -> ColumnFile:
-        return ColumnFile(self.store.folder.local_path(self.path(name)))
 
 
 @dataclass(frozen=True)
@@ -62,11 +60,17 @@ class Job:
         return f"{self.stem}.receipt"
 
 
-@dataclass
-class _Kept:
-    values: list[Any] = field(default_factory=list)
-    hashes: list[int] = field(default_factory=list)
-    origins: list[tuple[int, int, int]] = field(default_factory=list)
+class Kept(NamedTuple):
+    """A record that gives samples. `origin` is its place among those read together, its file's number and its line."""
+
+    split: Split
+    value: Any
+    content_hash: int
+    origin: tuple[int, int, int]
+
+
+_this_thread = threading.local()
+_loading = threading.Lock()
 
 
 @lru_cache(maxsize=2)
@@ -74,62 +78,77 @@ def _tokenizer(files: tuple[tuple[str, bytes], ...]) -> Tokenizer:
     return Tokenizer(dict(files))
 
 
-@lru_cache(maxsize=2)
 def _kind(task: Task) -> Kind[Any]:
+    """Threads share a tokenizer, but each has its own kind, which keeps notes."""
+
     def asset(name: str) -> dict[str, bytes]:
         return task.store.asset(task.assets[name])
 
-    tokenizer = _tokenizer(tuple(asset("tokenizer").items()))
-    return kind_named(task.options.kind)(task.options, Context(tokenizer, task.base, asset))
+    if getattr(_this_thread, "task", None) != task:
+        with _loading:
+            tokenizer = _tokenizer(tuple(asset("tokenizer").items()))
+            _this_thread.kind = kind_named(task.options.kind)(task.options, Context(tokenizer, task.base, asset))
+        _this_thread.task = task
+    kind: Kind[Any] = _this_thread.kind
+    return kind
 
 
 def run_job(job: Job) -> None:
     task, kind = job.task, _kind(job.task)
     kind.notes.clear()
-    kept = {split: _Kept() for split in SPLITS}
     rejected: Counter[str] = Counter()
-    read = 0
-    for number, file, line, record in _records(job):
+    kept = list(parse_chunks(kind, job.chunks, job.origin, job.held_out, rejected))
+    sides = {split: [record for record in kept if record.split == split] for split in SPLITS}
+    columns: dict[str, Array] = {}
+    shards = {split: _write_shard(job, split, kind, side, columns) for split, side in sides.items() if side}
+    meta = {"read": len(kept) + rejected.total(), "rejected": rejected, "notes": kind.notes, "shards": shards}
+    with task.store.folder.writing(task.path(job.receipt)) as path:
+        write_columns(path, columns, meta)
+
+
+def parse_chunks(
+    kind: Kind[Any],
+    chunks: Iterable[tuple[int, InputFile, Chunk]],
+    origin: Split,
+    held_out: Array | None,
+    rejected: Counter[str],
+) -> Iterator[Kept]:
+    """Yield each record that gives samples, with its split, and count the others in `rejected`."""
+    options = kind.options
+    records = ((number, file, line, record) for number, file, chunk in chunks for line, record in chunk.records())
+    for place, (number, file, line, record) in enumerate(records):
         try:
             if isinstance(record, BadRecord):
                 raise record.with_traceback(None)
             content, value = kind.parse(record, file)
             content_hash = xxh3_64_intdigest(content)
-            side = kept[_split_of(record, content_hash, job)]
+            split = split_of(record, content_hash, options, origin, held_out)
         except Rejected as rejection:
             rejected[str(rejection)] += 1
         except BadRecord as error:
-            if task.options.on_error == "stop":
+            if options.on_error == "stop":
                 raise InputError(
                     f"{file.location}, line {line}: {error} To skip and count such records, set `on_error: skip`."
                 ) from None
             rejected[error.reason] += 1
         else:
-            side.values.append(value)
-            side.hashes.append(content_hash)
-            side.origins.append((read, number, line))
-        read += 1
-
-    columns: dict[str, Array] = {}
-    shards = {split: _write_shard(job, split, kind, side, columns) for split, side in kept.items() if side.values}
-    with task.store.folder.writing(task.path(job.receipt)) as path:
-        write_columns(path, columns, {"read": read, "rejected": rejected, "notes": kind.notes, "shards": shards})
+            yield Kept(split, value, content_hash, (place, number, line))
 
 
-def _records(job: Job) -> Iterator[tuple[int, InputFile, int, Any]]:
-    for number, file, chunk in job.chunks:
-        for line, record in chunk.records():
-            yield number, file, line, record
-
-
-def _split_of(record: dict[str, Any], content_hash: int, job: Job) -> Split:
-    options = job.task.options
-    if isinstance(options.validation, tuple):
-        if job.held_out is not None and len(job.held_out):
-            place = min(int(job.held_out.searchsorted(np.uint64(content_hash))), len(job.held_out) - 1)
-            if int(job.held_out[place]) == content_hash:
+def split_of(
+    record: dict[str, Any],
+    content_hash: int,
+    options: SourceOptions,
+    origin: Split = "train",
+    held_out: Array | None = None,
+) -> Split:
+    """Return the split of a record from the `origin` files, or reject it if its hash is in the sorted `held_out`."""
+    if isinstance(options.validation, tuple) or origin == "validation" or held_out is not None:
+        if held_out is not None and len(held_out):
+            place = min(int(held_out.searchsorted(np.uint64(content_hash))), len(held_out) - 1)
+            if int(held_out[place]) == content_hash:
                 raise Rejected("also in the validation files")
-        return job.origin
+        return origin
     if options.group_by is not None:
         group = require_field(record, options.group_by)
         # A table gives 7 as text and JSON as a number; they are one group.
@@ -138,13 +157,16 @@ def _split_of(record: dict[str, Any], content_hash: int, job: Job) -> Split:
     return "validation" if content_hash < options.validation * 2**64 else "train"
 
 
-def _write_shard(job: Job, split: Split, kind: Kind[Any], kept: _Kept, receipt: dict[str, Array]) -> dict[str, Any]:
+def _write_shard(
+    job: Job, split: Split, kind: Kind[Any], kept: list[Kept], receipt: dict[str, Array]
+) -> dict[str, Any]:
     """Write one shard, add its lengths and hashes to the receipt's columns, and return its entry in the receipt."""
-    table = kind.encode(kept.values)
-    hashes = np.array(kept.hashes, np.uint64)[table.owners]
+    _, values, content_hashes, origins = zip(*kept, strict=True)
+    table = kind.encode(list(values))
+    hashes = np.array(content_hashes, np.uint64)[table.owners]
     name = f"{job.stem}.{split}.shard"
     with job.task.store.folder.writing(job.task.path(name)) as path:
-        digest, size = write_columns(path, shard_columns(table, np.array(kept.origins)) | {"hashes": hashes}, {})
+        digest, size = write_columns(path, shard_columns(table, np.array(origins)) | {"hashes": hashes}, {})
     receipt[f"{split}/lengths"], receipt[f"{split}/hashes"] = narrowest(table.lengths), hashes
     return {
         "file": {"name": name, "digest": digest, "size": size},

@@ -1,47 +1,100 @@
-"""The recipe's tokenizer as an asset: loaded, then extended with the tokens that its sources need."""
+"""The recipe's tokenizer as an asset: loaded or trained, then extended with the tokens that its sources need."""
 
 import os
 from collections.abc import Mapping, Sequence
 
 from batchloom.builder.assets import AssetPlan, Facts, Workshop
-from batchloom.builder.identity import SourceInputs
-from batchloom.files import digest_files, digest_json
-from batchloom.kinds import kind_named
+from batchloom.builder.identity import SourceInputs, source_key, source_label
+from batchloom.errors import RecipeError
+from batchloom.files import cache_folder, digest_files, digest_json, is_url
+from batchloom.kinds import SourceOptions, kind_named
 from batchloom.readers import resolve
 from batchloom.recipe import Recipe
-from batchloom.tokenizer import Tokenizer
+from batchloom.tokenizer import CHATML, Tokenizer
+from batchloom.tokenizer.byte_level import SPECIAL_TOKENS
 from batchloom.tokenizer.loading import local_files
+from batchloom.tokenizer.options import TrainerOptions
+
+_KINDS_WITHOUT_TEXT = ("tokens", "blocks")
 
 
 def plan_tokenizer(recipe: Recipe, earlier: Sequence[AssetPlan]) -> AssetPlan:
     """`earlier` are the assets that the added tokens may depend on."""
-    options = recipe.tokenizer
-    sources = [(kind_named(source.kind), source) for _, source in sorted(recipe.sources.items())]
-    needs = dict.fromkeys(digest_json(need) for kind, source in sources if (need := kind.tokenizer_needs(source)))
+    options, train = recipe.tokenizer, recipe.tokenizer.train
+    path = options.path if train is None else train.base or "bytes"
+    sources = [source for _, source in sorted(recipe.sources.items())]
+    needs = [digest_json(need) for source in sources if (need := kind_named(source.kind).tokenizer_needs(source))]
     settings = options.model_dump(mode="json", exclude_defaults=True)
-    if os.path.isabs(options.path):
-        settings["path"] = os.path.basename(options.path.rstrip("/"))
-    local = resolve(options.path, recipe.base)
-    is_local = options.path != "bytes" and (os.path.exists(local) or options.path.endswith((".json", ".model")))
-    name_or_path = local if is_local else options.path
+    if os.path.isabs(path) or is_url(path):
+        holder, key = (settings, "path") if train is None else (settings["train"], "base")
+        holder[key] = os.path.basename(path.rstrip("/"))
+    texts = _sources_of_text(recipe) if train else {}
+    if texts:
+        settings["sources"] = sorted(source_label("", source, {}) for source in texts.values())
+    local = resolve(path, recipe.base)
+    is_local = path != "bytes" and (os.path.exists(local) or path.endswith((".json", ".model")))
+    name_or_path = local if is_local else path
+    label = digest_json(["tokenizer", settings, list(dict.fromkeys(needs)), [plan.label for plan in earlier]])
 
     def made_from(inputs: Mapping[str, SourceInputs]) -> str:
         # A hub name has no files here: the store keeps what the hub gave at the first build.
-        return digest_json(
-            [digest_files(local_files(local)) if is_local else [], [plan.made_from(inputs) for plan in earlier]]
-        )
+        files = digest_files(local_files(local)) if is_local else []
+        corpus = [source_key(source, {}, inputs[name]) for name, source in texts.items()]
+        return digest_json([files, [plan.made_from(inputs) for plan in earlier], *corpus])
 
     def make(workshop: Workshop) -> tuple[dict[str, bytes], Facts]:
         tokenizer = Tokenizer.load(name_or_path)
-        for role, token in {"eos_token": options.eos_token, "pad_token": options.pad_token}.items():
-            if token is not None:
-                tokenizer.add_tokens([token])
-                tokenizer.roles[role] = token
-        for kind, source in sources:
-            if kind.tokenizer_needs(source):
-                kind.extend_tokenizer(source, tokenizer, workshop.assets)
+        if train is not None:
+            tokenizer = _trained(recipe, train, tokenizer, workshop, digest_json([label, made_from(workshop.inputs)]))
+        _complete(tokenizer, recipe, workshop)
         return tokenizer.files(), {"vocab_size": tokenizer.vocab_size, "pad_id": tokenizer.pad_id}
 
-    return AssetPlan(
-        digest_json(["tokenizer", settings, list(needs), [plan.label for plan in earlier]]), made_from, make
+    return AssetPlan(label, made_from, make)
+
+
+def _sources_of_text(recipe: Recipe) -> dict[str, SourceOptions]:
+    texts = {name: source for name, source in sorted(recipe.sources.items()) if source.kind not in _KINDS_WITHOUT_TEXT}
+    if not texts:
+        raise RecipeError("No source has text to train the tokenizer on. Name the tokenizer that made their ids.")
+    return texts
+
+
+def _complete(tokenizer: Tokenizer, recipe: Recipe, workshop: Workshop) -> None:
+    """Give a tokenizer the roles that the recipe names, and the tokens that its sources need."""
+    for role, token in {"eos_token": recipe.tokenizer.eos_token, "pad_token": recipe.tokenizer.pad_token}.items():
+        if token is not None:
+            tokenizer.add_tokens([token])
+            tokenizer.roles[role] = token
+    for _, source in sorted(recipe.sources.items()):
+        kind = kind_named(source.kind)
+        if kind.tokenizer_needs(source):
+            kind.extend_tokenizer(source, tokenizer, workshop.assets)
+
+
+def _trained(recipe: Recipe, options: TrainerOptions, start: Tokenizer, workshop: Workshop, digest: str) -> Tokenizer:
+    """`start` is the one to extend, or `bytes`. The result has its roles and template, else those of `bytes`."""
+    from batchloom.builder.tokenizer_corpus import training_corpus
+    from batchloom.tokenizer.training import Trainer
+
+    end_of_text, *turn_markers = SPECIAL_TOKENS
+    eos_token, pad_token = recipe.tokenizer.eos_token, recipe.tokenizer.pad_token
+    roles = start.roles | {"eos_token": eos_token or start.roles.get("eos_token", end_of_text)}
+    template = start.chat_template or CHATML
+    wanted = [roles["eos_token"], *(turn_markers if template == CHATML else ()), *options.special_tokens, pad_token]
+    special_tokens = tuple(filter(None, wanted))
+
+    stand_in = Tokenizer.load("bytes")
+    stand_in.add_tokens([token.content for token in start.added_tokens if token.is_control] + list(special_tokens))
+    stand_in.roles, stand_in.chat_template = dict(roles), template
+    _complete(stand_in, recipe, workshop)
+
+    trainer = Trainer(
+        options.model_copy(update={"special_tokens": special_tokens}),
+        start if options.base else None,
+        threads=workshop.workers,
+        progress=lambda what, done, total: workshop.progress(f"tokenizer: {what}", done, total),
     )
+    corpus = training_corpus(_sources_of_text(recipe), stand_in, workshop, base=recipe.base, digest=digest)
+    tokenizer = trainer.run(corpus, checkpoint=trainer.checkpoint_in(cache_folder() / "tokenizers", corpus))
+    tokenizer.roles, tokenizer.chat_template = roles, template
+    return tokenizer

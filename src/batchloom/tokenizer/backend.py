@@ -51,13 +51,18 @@ class Spans(NamedTuple):
 class Backend(Protocol):
     added_tokens: list[AddedToken]
 
-    def encode(self, texts: Sequence[str]) -> Encoded:
+    @property
+    def is_compiled(self) -> bool: ...
+
+    def encode(self, texts: Sequence[str], threads: int) -> Encoded:
         """Encode plain text: no markers are added, and no control token comes out."""
 
     def encode_spans(self, text: str, *, continued: bool) -> Spans:
         """Encode plain text with offsets. `continued` text follows an added token in a longer string."""
 
     def decode(self, ids: list[int]) -> str: ...
+
+    def id_of(self, token: str) -> int | None: ...
 
     def vocabulary(self) -> dict[str, int]: ...
 

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ import numpy as np
 
 from batchloom.errors import TokenizerError, UsageError
 from batchloom.files import StrPath, write_atomic
+from batchloom.readers.streams import is_damaged
 from batchloom.tokenizer.backend import AddedToken, Backend, Encoded, Spans
 from batchloom.tokenizer.loading import load_files
 from batchloom.tokenizer.markup import Markup
+from batchloom.tokenizer.threads import available_cores
 
 # A bare tokenizer.json does not say which token ends a document; these are the customary ones, likeliest first.
 _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "[SEP]", "<|im_end|>")
@@ -61,21 +64,40 @@ class Tokenizer:
         """Return the ids of plain text: no markers are added, and text that spells an added token stays text."""
         return self.encode_flat([text]).ids.tolist()  # type: ignore[no-any-return]
 
-    def encode_batch(self, texts: Iterable[str]) -> list[list[int]]:
-        encoded = self.encode_flat(list(texts))
-        return [ids.tolist() for ids in np.split(encoded.ids, np.cumsum(encoded.lengths))[:-1]]
+    def encode_batch(self, texts: Iterable[str], *, threads: int | None = None) -> list[list[int]]:
+        """Like `encode` for each text, by default on all cores."""
+        if isinstance(texts, str):
+            raise UsageError("encode_batch takes several texts. For one, call encode.")
+        encoded = self.encode_flat(list(texts), threads=threads or available_cores())
+        return [encoded.ids[start:stop].tolist() for start, stop in pairwise([0, *encoded.lengths.cumsum().tolist()])]
 
-    def encode_flat(self, texts: Sequence[str]) -> Encoded:
-        """Like `encode_batch`, as one array of ids and one of lengths."""
-        return self._backend.encode(texts)
+    def encode_flat(self, texts: Sequence[str], *, threads: int = 1) -> Encoded:
+        """Like `encode_batch`, as one array of ids and one of lengths. It makes no Python object for each token."""
+        if threads < 1:
+            raise UsageError(f"threads={threads} cannot be used. Give 1 or more.")
+        try:
+            return self._backend.encode(texts, threads)
+        except (TypeError, AttributeError, UnicodeEncodeError, RuntimeError):
+            _check_texts(texts)
+            raise
+
+    def tokenize(self, text: str) -> list[str]:
+        """Return the pieces of plain text, as the vocabulary spells them."""
+        return [self.inverse_vocab[token_id] for token_id in self.encode(text)]
 
     def encode_marked(self, text: str) -> Spans:
         """Encode text in which added tokens count as tokens, except where `markup.protect` has been applied."""
         return self.markup.encode(text, self._backend)
 
     def decode(self, ids: Any, *, skip_special_tokens: bool = False) -> str:
-        """Return the text of a list, array or tensor of ids."""
-        values = np.asarray(ids.tolist() if hasattr(ids, "tolist") else list(ids), np.int64).reshape(-1)
+        """Return the text of a list, array or tensor of ids. Part of a character gives U+FFFD."""
+        values = np.asarray(ids.tolist() if hasattr(ids, "tolist") else ids if isinstance(ids, int) else list(ids))
+        if values.size and (values.dtype.kind not in "iu" or values.size != max(values.shape, default=1)):
+            raise UsageError(
+                f"decode takes one row of integers, not {values.dtype} of shape {values.shape}. "
+                "For several rows, call decode_batch."
+            )
+        values = values.astype(np.int64).reshape(-1)
         outside = values[(values < 0) | (values >= self.vocab_size)]
         if len(outside):
             raise UsageError(
@@ -85,6 +107,27 @@ class Tokenizer:
             values = values[~np.isin(values, [token.id for token in self.added_tokens if token.special])]
         return self._backend.decode(values.tolist())
 
+    def decode_batch(self, rows: Any, *, skip_special_tokens: bool = False) -> list[str]:
+        return [self.decode(row, skip_special_tokens=skip_special_tokens) for row in rows]
+
+    def pieces_to_text(self, pieces: Iterable[str]) -> str:
+        """Return the text that pieces spell together; a character may be spread over several."""
+        return self.decode(map(self.token_to_id, pieces))
+
+    def token_to_id(self, token: str) -> int:
+        if (token_id := self._backend.id_of(token)) is None:
+            raise UsageError(f"{token!r} is not in the vocabulary. For the ids of any text, call encode.")
+        return token_id
+
+    def id_to_token(self, token_id: int) -> str:
+        if (token := self.inverse_vocab.get(int(token_id))) is None:
+            raise UsageError(f"No token has the id {token_id}. This vocabulary's ids are below {self.vocab_size}.")
+        return token
+
+    @cached_property
+    def inverse_vocab(self) -> dict[int, str]:
+        return {token_id: token for token, token_id in self.vocab.items()}
+
     @cached_property
     def vocab(self) -> dict[str, int]:
         """Every token's id, added tokens included."""
@@ -93,7 +136,12 @@ class Tokenizer:
     @cached_property
     def vocab_size(self) -> int:
         """The highest id plus one."""
-        return max(self.vocab.values()) + 1
+        return max(self.vocab.values(), default=-1) + 1
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether text goes through batchloom's compiled encoder, and not through another library."""
+        return self._backend.is_compiled
 
     @property
     def added_tokens(self) -> list[AddedToken]:
@@ -105,20 +153,32 @@ class Tokenizer:
 
     def add_tokens(self, tokens: Iterable[str], *, special: bool = True) -> list[int]:
         """Add, in order, those of `tokens` that are not added tokens yet, and return the ids of all."""
-        tokens, known = list(tokens), {token.content for token in self.added_tokens}
-        self._backend.add_tokens([token for token in dict.fromkeys(tokens) if token not in known], special=special)
-        for name in ("vocab", "vocab_size", "markup"):
-            self.__dict__.pop(name, None)
-        return [self.vocab[token] for token in tokens]
+        if isinstance(tokens, str) or not all(tokens := list(tokens)):
+            raise UsageError("add_tokens takes a list of tokens, none of them empty.")
+        _check_texts(tokens)
+        known = {token.content for token in self.added_tokens}
+        if new := [token for token in dict.fromkeys(tokens) if token not in known]:
+            self._backend.add_tokens(new, special=special)
+            for name in ("vocab", "inverse_vocab", "vocab_size", "markup"):
+                self.__dict__.pop(name, None)
+        return list(map(self.token_to_id, tokens))
+
+    def _id_of_role(self, role: str) -> int | None:
+        return self._backend.id_of(self.roles[role]) if role in self.roles else None
+
+    @property
+    def bos_id(self) -> int | None:
+        return self._id_of_role("bos_token")
 
     @property
     def eos_id(self) -> int | None:
-        return self.vocab.get(self.roles.get("eos_token", ""))
+        return self._id_of_role("eos_token")
 
     @property
     def pad_id(self) -> int:
         """The padding token's id, else the end-of-sequence token's, else 0."""
-        return self.vocab.get(self.roles.get("pad_token", ""), self.eos_id or 0)
+        pad_id = self._id_of_role("pad_token")
+        return (self.eos_id or 0) if pad_id is None else pad_id
 
     def markers(self) -> tuple[list[int], list[int]]:
         """Return the ids that the tokenizer's own rules put before and after a text, such as BOS."""
@@ -142,6 +202,16 @@ class Tokenizer:
 
     def __repr__(self) -> str:
         return f"Tokenizer(vocab_size={self.vocab_size})"
+
+
+def _check_texts(texts: Sequence[object]) -> None:
+    for number, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise UsageError(f"Text {number} is of type {type(text).__name__}. Give a string.") from None
+        if is_damaged(text):
+            raise UsageError(
+                f"Text {number} holds half of a surrogate pair, which is no character. Remove it."
+            ) from None
 
 
 def _roles_in(config: dict[str, Any]) -> dict[str, str]:

@@ -1,15 +1,21 @@
-"""Any `tokenizer.json`, through the tokenizers library."""
+"""Any `tokenizer.json`: through the compiled encoder where that gives the same ids, else the tokenizers library."""
 
-import json
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import orjson
 import tokenizers
 
 from batchloom.errors import TokenizerError
 from batchloom.tokenizer.backend import AddedToken, Encoded, Spans
+from batchloom.tokenizer.byte_level import count_lost, missing_bytes, piece_bytes
+from batchloom.tokenizer.pipeline import Definition, steps
+from batchloom.tokenizer.plain import plain_definition
+
+if TYPE_CHECKING:
+    from batchloom.tokenizer.encoder import Encoder
 
 
 class LibraryBackend:
@@ -29,30 +35,80 @@ class LibraryBackend:
             AddedToken(token_id, token.content, token.special, token.lstrip, token.rstrip)
             for token_id, token in sorted(self._whole.get_added_tokens_decoder().items())
         ]
-        for name in ("_plain", "_continued"):
+        for name in ("_definition", "encoder", "_plain", "_continued", "_missing", "_bytes_by_id"):
             self.__dict__.pop(name, None)
 
     @cached_property
+    def _definition(self) -> Definition:
+        return plain_definition(orjson.loads(self._whole.to_str()))
+
+    @cached_property
+    def encoder(self) -> "Encoder | None":
+        from batchloom.tokenizer.encoder import Encoder
+
+        return Encoder.for_definition(self._definition)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.encoder is not None
+
+    @cached_property
     def _plain(self) -> Any:
-        return _plain_tokenizer(self._whole.to_str())
+        return _plain_tokenizer(orjson.dumps(self._definition))
 
     @cached_property
     def _continued(self) -> Any:
         # Llama 2's family puts a space before the first stretch of a string only.
-        definition = self._whole.to_str()
-        changed = definition.replace('"prepend_scheme":"first"', '"prepend_scheme":"never"')
+        definition = orjson.dumps(self._definition)
+        changed = definition.replace(b'"prepend_scheme":"first"', b'"prepend_scheme":"never"')
         return self._plain if changed == definition else _plain_tokenizer(changed)
 
-    def encode(self, texts: Sequence[str]) -> Encoded:
-        return Encoded.of([encoding.ids for encoding in self._plain.encode_batch_fast(list(texts))])
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        stages = self._whole.normalizer, self._whole.pre_tokenizer
+        found = [step for stage in stages if stage is not None for step in steps(orjson.loads(stage.__getstate__()))]
+        return any(step["type"] == "ByteLevel" for step in found)
+
+    @cached_property
+    def _missing(self) -> bytes:
+        """The bytes that the library drops without a word."""
+        model = self._definition["model"]
+        drops = self._is_byte_level and model["type"] == "BPE" and not model["unk_token"]
+        return missing_bytes(model["vocab"]) if drops else b""
+
+    def _lost_bytes(self, texts: Sequence[str]) -> int:
+        return count_lost([text.encode() for text in texts], self._missing) if self._missing else 0
+
+    def encode(self, texts: Sequence[str], threads: int) -> Encoded:
+        if self.encoder is not None:
+            return self.encoder.encode(texts, threads)
+        encoded = Encoded.of([encoding.ids for encoding in self._plain.encode_batch_fast(list(texts))])
+        return encoded._replace(lost_bytes=self._lost_bytes(texts))
 
     def encode_spans(self, text: str, *, continued: bool) -> Spans:
+        if self.encoder is not None and self.encoder.pipeline.normalize(text) == text:
+            return self.encoder.encode_spans(text)
         encoding = (self._continued if continued else self._plain).encode(text)
         offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2)
-        return Spans(np.array(encoding.ids, np.uint32), offsets[:, 0], offsets[:, 1])
+        return Spans(np.array(encoding.ids, np.uint32), offsets[:, 0], offsets[:, 1], self._lost_bytes([text]))
+
+    @cached_property
+    def _bytes_by_id(self) -> dict[int, bytes]:
+        pieces = self._whole.get_vocab(with_added_tokens=False)
+        table = {token_id: piece_bytes(piece) or piece.encode() for piece, token_id in pieces.items()}
+        return table | {token.id: token.content.encode() for token in self.added_tokens}
 
     def decode(self, ids: list[int]) -> str:
+        decoder = self._whole.decoder
+        if self._is_byte_level and (decoder is None or isinstance(decoder, tokenizers.decoders.ByteLevel)):
+            # The library reads added tokens as pieces too, which garbles one such as "<café>".
+            table = self._bytes_by_id
+            return b"".join([table.get(token_id, b"") for token_id in ids]).decode(errors="replace")
         return str(self._whole.decode(ids, skip_special_tokens=False))
+
+    def id_of(self, token: str) -> int | None:
+        token_id: int | None = self._whole.token_to_id(token)
+        return token_id
 
     def vocabulary(self) -> dict[str, int]:
         return dict(self._whole.get_vocab(with_added_tokens=True))
@@ -63,6 +119,12 @@ class LibraryBackend:
         return (encoding.ids[: inner[0]], encoding.ids[inner[-1] + 1 :]) if inner else ([], [])
 
     def add_tokens(self, tokens: Sequence[str], *, special: bool) -> None:
+        for token in tokens:
+            if self._is_byte_level and not token.isascii() and self._whole.token_to_id(token) is not None:
+                raise TokenizerError(
+                    f"{token!r} cannot be added: in this vocabulary it already stands for the bytes "
+                    f"{piece_bytes(token)!r}. Spell the token differently, for instance between < and >."
+                )
         self._whole.add_tokens([tokenizers.AddedToken(token, special=special, normalized=False) for token in tokens])
         self._refresh()
 
@@ -70,29 +132,7 @@ class LibraryBackend:
         return {"tokenizer.json": self._whole.to_str().encode()}
 
 
-def _plain_tokenizer(definition: str) -> Any:
-    """Return a copy that adds no markers and cannot produce a control token."""
-    spec = json.loads(definition)
-    model = spec["model"]
-    spec["post_processor"] = None
-    if model.get("dropout"):
-        model["dropout"] = None
-    # Switching added tokens off is not enough: T5's "</s>", for one, is also a piece that the model itself can match.
-    hidden = {
-        token["content"]: f"\0control token {token['id']}\0" for token in spec["added_tokens"] if token["special"]
-    }
-    hidden = {content: name for content, name in hidden.items() if len(content) > 1}
-    for token in spec["added_tokens"]:
-        token["special"] = AddedToken(token["id"], token["content"], token["special"]).is_control
-        token["content"] = hidden.get(token["content"], token["content"])
-    if isinstance(model["vocab"], dict):
-        model["vocab"] = {hidden.get(piece, piece): token_id for piece, token_id in model["vocab"].items()}
-    else:
-        model["vocab"] = [(hidden.get(piece, piece), score) for piece, score in model["vocab"]]
-    if "merges" in model:
-        model["merges"] = [pair for pair in model["merges"] if hidden.keys().isdisjoint((*pair, "".join(pair)))]
-    if model.get("unk_token") in hidden:
-        model["unk_token"] = hidden[model["unk_token"]]
-    plain = tokenizers.Tokenizer.from_str(json.dumps(spec))
+def _plain_tokenizer(definition: bytes) -> Any:
+    plain = tokenizers.Tokenizer.from_str(definition.decode())
     plain.encode_special_tokens = True
     return plain

@@ -1,16 +1,12 @@
 """From a name or path to a tokenizer's files."""
 
-import json
-import logging
 import os
 from pathlib import Path
-from typing import Any
 
 from batchloom.errors import TokenizerError
 from batchloom.tokenizer.byte_level import bytes_tokenizer_files
+from batchloom.tokenizer.pretrained import pretrained_files
 
-logger = logging.getLogger(__name__)
-_PROBES = ("In 2024,  12345 cats' owners\n\n\tpaid $9.50.", " Ünïcödé 漢字 ＡＢ é ①  1 22", "I'LL say: x_y=-1\r\n")
 _COMPANIONS = ("tokenizer_config.json", "chat_template.jinja")
 _FOLDER_FILES = (
     *_COMPANIONS,
@@ -47,43 +43,4 @@ def load_files(name_or_path: str) -> dict[str, bytes]:
             return files  # A SentencePiece model as `Tokenizer.save` writes it.
     elif path.suffix.lower() in (".json", ".model") or path.is_absolute() or name_or_path.startswith("."):
         raise TokenizerError(f"The tokenizer {name_or_path} does not exist. Check the path.")
-    return _through_transformers(name_or_path)
-
-
-def _through_transformers(name: str) -> dict[str, bytes]:
-    from transformers import AutoTokenizer
-
-    try:
-        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # Anything from a missing file to a network failure.
-        cause = str(error).strip().split("\n")[0]
-        raise TokenizerError(
-            f"The tokenizer '{name}' cannot be loaded: {cause} "
-            "Give a hub name, a folder, a tokenizer.json, a SentencePiece .model or `bytes`."
-        ) from error
-    backend = getattr(loaded, "backend_tokenizer", None)
-    if backend is None:
-        raise TokenizerError(f"'{name}' has no tokenizer.json form. If it has a SentencePiece .model, give that file.")
-    _warn_if_its_file_differs(name, backend)
-    config = {**loaded.special_tokens_map, "chat_template": loaded.chat_template}
-    return {"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": json.dumps(config).encode()}
-
-
-def _warn_if_its_file_differs(name: str, backend: Any) -> None:
-    import tokenizers
-    from transformers.utils import cached_file
-
-    try:
-        original = tokenizers.Tokenizer.from_file(cached_file(name, "tokenizer.json", local_files_only=True))
-    except Exception:  # There is no such file to compare with.
-        return
-    original.no_padding()
-    for text in _PROBES:
-        if original.encode(text, add_special_tokens=False).ids != backend.encode(text, add_special_tokens=False).ids:
-            logger.warning(
-                "transformers encodes some text differently from the tokenizer.json of %s (for instance %r). "
-                "batchloom follows transformers; to follow the file, give the path of the file itself.",
-                name,
-                text,
-            )
-            return
+    return pretrained_files(name_or_path)

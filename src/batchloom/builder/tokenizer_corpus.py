@@ -1,0 +1,66 @@
+"""The text of a recipe's training split, for training its tokenizer.
+
+Records are parsed and split by the code that builds them, so no held-out record is seen. Kinds other than `text` are
+then built with a stand-in that has no merges: its tokens are the very bytes that the real tokenizer will be given, with
+chat templates and the like applied.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from batchloom.builder.assets import Workshop
+from batchloom.builder.identity import SourceInputs
+from batchloom.builder.jobs import parse_chunks
+from batchloom.jit import Array
+from batchloom.kinds import Context, Kind, SourceOptions, kind_named
+from batchloom.readers import Chunk, InputFile
+from batchloom.store import Split
+from batchloom.tokenizer import Tokenizer
+from batchloom.tokenizer.scanner import SEPARATOR
+from batchloom.tokenizer.training import Corpus, Portion
+
+_CHUNK_BYTES = 4 << 20
+_Located = tuple[int, InputFile, Chunk]
+
+
+def training_corpus(
+    sources: Mapping[str, SourceOptions], stand_in: Tokenizer, workshop: Workshop, *, base: str, digest: str
+) -> Corpus:
+    """`stand_in` has bytes as the ids 0 to 255, and the trained tokenizer's added tokens and chat template."""
+    context = Context(stand_in, base, lambda name: workshop.store.asset(workshop.assets[name]))
+    portions = (
+        portion
+        for name, options in sources.items()
+        for portion in _portions(kind_named(options.kind)(options, context), workshop.inputs[name])
+    )
+    return Corpus(digest, sum(file.size for name in sources for file in workshop.inputs[name].files["train"]), portions)
+
+
+def _portions(kind: Kind[Any], inputs: SourceInputs) -> Iterator[Portion]:
+    def chunks(origin: Split) -> Iterator[_Located]:
+        for number, file in enumerate(inputs.files[origin]):
+            for chunk in kind.chunks(kind.options, file, _CHUNK_BYTES):
+                yield number, file, chunk
+
+    held_out = None
+    if "validation" in inputs.files:
+        records = parse_chunks(kind, chunks("validation"), "validation", None, Counter())
+        held_out = np.unique(np.fromiter((record.content_hash for record in records), np.uint64))
+    for located in chunks("train"):
+        yield Portion(located[2].size, partial(_texts, kind, located, held_out))
+
+
+def _texts(kind: Kind[Any], located: _Located, held_out: Array | None, skipped: Counter[str]) -> list[str]:
+    records = parse_chunks(kind, [located], "train", held_out, skipped)
+    values = [record.value for record in records if record.split == "train"]
+    if kind.options.kind == "text" or not values:
+        return values
+    table = kind.encode(values)
+    boundary = SEPARATOR[0]
+    data = np.insert(np.minimum(table.tokens, boundary).astype(np.uint8), np.cumsum(table.token_counts), boundary)
+    # A kind that limits a text's tokens can cut a character in two.
+    return [stretch.decode(errors="ignore") for stretch in data.tobytes().split(SEPARATOR) if stretch]

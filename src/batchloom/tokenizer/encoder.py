@@ -1,0 +1,103 @@
+"""The compiled encoder for byte-level BPE. Its ids and offsets are those of the tokenizers library."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from batchloom.jit import Array
+from batchloom.tokenizer.backend import Encoded, Spans
+from batchloom.tokenizer.byte_level import BYTE_CHARACTERS, count_lost, missing_bytes, piece_bytes
+from batchloom.tokenizer.merges import MAX_TOKENS, Merges, index_merges
+from batchloom.tokenizer.pipeline import Definition, Pipeline, recognise
+from batchloom.tokenizer.scanner import SEPARATOR, joined, splitter_named
+from batchloom.tokenizer.threads import grouped, map_in_order
+from batchloom.tokenizer.word_cache import WordCache
+
+_CHARACTERS_A_TASK = 1 << 20
+
+
+class Encoder:
+    """Any number of threads can share one. `model` is the `model` of a definition for plain text."""
+
+    def __init__(self, model: dict[str, Any], pipeline: Pipeline) -> None:
+        self.pipeline, self._model = pipeline, model
+        self._byte_ids = np.array([model["vocab"].get(character, -1) for character in BYTE_CHARACTERS], np.int32)
+        self._missing = missing_bytes(model["vocab"])
+        self._is_identity = (
+            not model["merges"] and not model["ignore_merges"] and (self._byte_ids == np.arange(256)).all()
+        )
+        self._idle: list[WordCache] = []
+
+    @classmethod
+    def for_definition(cls, plain: Definition) -> "Encoder | None":
+        """Return the encoder for a `plain_definition`, or None if only the library can be trusted with it."""
+        pipeline, model = recognise(plain), plain["model"]
+        if pipeline is None or plain["added_tokens"]:
+            return None
+        if max(len(model["merges"]) + 1, max(model["vocab"].values(), default=0)) >= MAX_TOKENS:
+            return None
+        if missing_bytes(model["vocab"]) and (model["unk_token"] or model["byte_fallback"] or model["ignore_merges"]):
+            return None
+        return cls(model, pipeline)
+
+    def encode(self, texts: Sequence[str], threads: int = 1) -> Encoded:
+        tasks = list(grouped(texts, len, _CHARACTERS_A_TASK))
+        if len(tasks) <= 1:
+            return self._encode_texts(texts)
+        ids, lengths, lost_bytes = zip(*map_in_order(self._encode_texts, tasks, threads), strict=True)
+        return Encoded(np.concatenate(ids), np.concatenate(lengths), sum(lost_bytes))
+
+    def _encode_texts(self, texts: Sequence[str]) -> Encoded:
+        normalized = map(self.pipeline.normalize, texts) if self.pipeline.composes else texts
+        return self.encode_utf8(list(map(str.encode, normalized)))
+
+    def encode_utf8(self, texts: Sequence[bytes]) -> Encoded:
+        """Encode texts that are normalised and valid."""
+        if self._is_identity:
+            lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+            return Encoded(np.frombuffer(b"".join(texts), np.uint8).astype(np.uint32), lengths)
+        try:
+            cache = self._idle.pop()
+        except IndexError:
+            cache = WordCache(splitter_named(self.pipeline.split), self._merges, self._whole_words)
+        ids, offsets = cache.encode(joined(texts), len(texts))
+        self._idle.append(cache)
+        return Encoded(ids, offsets[1:] - offsets[:-1], count_lost(texts, self._missing))
+
+    def encode_spans(self, text: str) -> Spans:
+        """Encode normalised text. A token that holds part of a character stands for all of that character."""
+        data = text.encode()
+        ids, _, lost_bytes = self.encode_utf8([data])
+        sizes = self._sizes[ids]
+        ends = sizes.cumsum()
+        if len(data) == len(text) and not lost_bytes:
+            return Spans(ids, ends - sizes, ends)
+        values = np.frombuffer(data, np.uint8)
+        characters = (values & 0xC0 != 0x80).cumsum()
+        if lost_bytes:
+            characters = characters[self._byte_ids[values] >= 0]
+        return Spans(ids, characters[ends - sizes] - 1, characters[ends - 1], lost_bytes)
+
+    @cached_property
+    def _sizes(self) -> Array:
+        vocab = self._model["vocab"]
+        sizes = np.zeros(max(vocab.values(), default=0) + 1, np.int64)
+        sizes[list(vocab.values())] = list(map(len, vocab))
+        return sizes
+
+    @cached_property
+    def _merges(self) -> Merges:
+        vocab, pairs = self._model["vocab"], self._model["merges"]
+        ids = [vocab[piece] for left, right in pairs for piece in (left, right, left + right)]
+        joinable = np.zeros((256, 256), np.bool_)
+        for seam in map(piece_bytes, {left[-1:] + right[:1] for left, right in pairs}):
+            if seam is not None and len(seam) == 2:
+                joinable[seam[0], seam[1]] = True
+        return index_merges(self._byte_ids, np.array(ids, np.int64).reshape(-1, 3), joinable)
+
+    @cached_property
+    def _whole_words(self) -> dict[bytes, int]:
+        pieces = self._model["vocab"].items() if self._model["ignore_merges"] else ()
+        return {word: token_id for piece, token_id in pieces if (word := piece_bytes(piece)) and word != SEPARATOR}

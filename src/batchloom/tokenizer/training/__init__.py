@@ -1,0 +1,7 @@
+"""Training a byte-level BPE: count the distinct words, then merge the most frequent pair again and again."""
+
+from batchloom.tokenizer.training.corpus import Corpus, Portion
+from batchloom.tokenizer.training.files import train_tokenizer
+from batchloom.tokenizer.training.trainer import TrainedTokenizer, Trainer, TrainingSummary
+
+__all__ = ["Corpus", "Portion", "TrainedTokenizer", "Trainer", "TrainingSummary", "train_tokenizer"]

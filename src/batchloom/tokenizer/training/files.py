@@ -1,0 +1,111 @@
+"""`train_tokenizer`: training on files of any text format."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Literal, get_args
+
+from pydantic import ValidationError
+
+from batchloom.errors import BadRecord, InputError, UsageError, suggest
+from batchloom.files import StrPath, digest_files, digest_json
+from batchloom.readers import Chunk, Format, ReadOptions, as_text, find_files, read_chunks, require_field
+from batchloom.tokenizer.interface import Tokenizer
+from batchloom.tokenizer.options import MAX_TABLE_BYTES, SplitName, TrainerOptions
+from batchloom.tokenizer.threads import available_cores
+from batchloom.tokenizer.training.corpus import Corpus, Portion
+from batchloom.tokenizer.training.trainer import Progress, TrainedTokenizer, Trainer
+
+
+def train_tokenizer(
+    files: StrPath | Sequence[StrPath],
+    *,
+    vocab_size: int,
+    out: StrPath | None = None,
+    split: SplitName | None = None,
+    special_tokens: Sequence[str] = (),
+    base: StrPath | Tokenizer | None = None,
+    min_frequency: int = 1,
+    max_merges: int | None = None,
+    max_table_bytes: int = MAX_TABLE_BYTES,
+    field: str = "text",
+    format: Format | None = None,
+    documents: Literal["file", "paragraph", "line"] = "file",
+    on_error: Literal["stop", "skip"] = "stop",
+    threads: int | None = None,
+    checkpoint_seconds: float = 30,
+    restart: bool = False,
+    progress: Progress | None = None,
+) -> TrainedTokenizer:
+    """Train a byte-level BPE on files, folders or globs, or extend `base` while keeping all of its ids.
+
+    The merges are those of the tokenizers library's `BpeTrainer`. With `out`, the result is written there as a
+    tokenizer.json, and until then `out` + ".checkpoint" lets the same call continue an interrupted training.
+    """
+    try:
+        options = TrainerOptions.model_validate(
+            {
+                "vocab_size": vocab_size,
+                "split": split,
+                "special_tokens": special_tokens,
+                "min_frequency": min_frequency,
+                "max_merges": max_merges,
+                "max_table_bytes": max_table_bytes,
+            }
+        )
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UsageError(f"{problem['loc'][0]}={problem['input']!r} cannot be used. {problem['msg']}.") from None
+    _check_choice("format", format, [None, *get_args(Format)])
+    _check_choice("documents", documents, ["file", "paragraph", "line"])
+    _check_choice("on_error", on_error, ["stop", "skip"])
+    if threads is not None and threads < 1:
+        raise UsageError(f"threads={threads} cannot be used. Give 1 or more, or leave it out to use all cores.")
+    if out is not None and os.path.isdir(out):
+        raise UsageError(f"{out} is a folder. Name the file to write, such as {Path(out, 'tokenizer.json')}.")
+
+    patterns = [files] if isinstance(files, str | os.PathLike) else files
+    corpus = _file_corpus(patterns, ReadOptions((field,), field, format, documents), on_error == "skip", out)
+    start = base if base is None or isinstance(base, Tokenizer) else Tokenizer.load(base)
+    trainer = Trainer(options, start, threads=threads or available_cores(), progress=progress)
+    checkpoint = None if out is None else Path(f"{os.fspath(out)}.checkpoint")
+    return trainer.run(corpus, out=out, checkpoint=checkpoint, checkpoint_seconds=checkpoint_seconds, restart=restart)
+
+
+def _check_choice(name: str, value: str | None, choices: Sequence[str | None]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name}={value!r} is not known. {suggest(str(value), filter(None, choices))}")
+
+
+def _file_corpus(patterns: Sequence[StrPath], options: ReadOptions, skip: bool, out: StrPath | None) -> Corpus:
+    if not patterns:
+        raise UsageError("There are no files to train the tokenizer on. Name at least one.")
+    found = find_files(list(map(os.fspath, patterns)), os.getcwd())
+    if out is not None and os.path.realpath(out) in {os.path.realpath(file.location) for file in found}:
+        raise UsageError(f"{out} is one of the files to train on, and would be overwritten. Write somewhere else.")
+    portions = (
+        Portion(chunk.size, partial(_texts, chunk, file.location, options.text_field, skip))
+        for file in found
+        for chunk in read_chunks(file.location, options)
+    )
+    contents = [] if out is None else digest_files([file.location for file in found])
+    digest = digest_json([contents, [file.name for file in found], vars(options), skip])
+    return Corpus(digest, sum(file.size for file in found), portions)
+
+
+def _texts(chunk: Chunk, location: str, field: str, skip: bool, skipped: Counter[str]) -> Iterator[str]:
+    for line, record in chunk.records():
+        try:
+            if isinstance(record, BadRecord):
+                raise record.with_traceback(None)
+            yield as_text(require_field(record, field), field)
+        except BadRecord as error:
+            if not skip:
+                remedy = "Name the text's field with --field" if error.reason == "missing field" else error.remedy
+                raise InputError(
+                    f"{location}, line {line}: {error.cause}. {remedy}. "
+                    "To skip and count such records, pass --on-error skip."
+                ) from None
+            skipped[error.reason] += 1
