@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from batchloom.errors import BadRecord, InputError
-from batchloom.files import filesystem, is_url
+from batchloom.files import is_file
 from batchloom.jit import Array
 from batchloom.kinds.base import Inputs, Kind, Parsed, Rejected, SourceOptions
 from batchloom.kinds.text import TEXT
@@ -37,7 +37,7 @@ class TokensKind(Kind[TokensOptions]):
         # Megatron's tools name a pair by what its files' names share, and a user may name either file.
         prefixes = [pattern.removesuffix(".idx") for pattern in patterns]
         patterns = [
-            f"{prefix}.bin" if prefix != pattern or _exists(resolve(f"{prefix}.idx", base)) else pattern
+            f"{prefix}.bin" if prefix != pattern or is_file(resolve(f"{prefix}.idx", base)) else pattern
             for prefix, pattern in zip(prefixes, patterns, strict=True)
         ]
         files = [
@@ -70,14 +70,10 @@ class TokensKind(Kind[TokensOptions]):
         return SampleTable.of_documents(np.concatenate(values), np.array([len(ids) for ids in values]), TEXT)
 
 
-def _exists(location: str) -> bool:
-    return bool(filesystem(location).isfile(location)) if is_url(location) else os.path.isfile(location)
-
-
 def _megatron_index(location: str) -> str | None:
     stem, suffix = os.path.splitext(location)
     index = stem + (".IDX" if suffix.isupper() else ".idx")
-    return index if suffix.lower() == ".bin" and _exists(index) else None
+    return index if suffix.lower() == ".bin" and is_file(index) else None
 
 
 def as_token_ids(value: Any, name: str, vocab_size: int) -> Array:
