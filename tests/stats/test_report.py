@@ -9,11 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from blocks_support import block_recipe, random_samples
+from decision_support import decision_recipe, mixed_records
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import built_recipe, take, token_source, write_jsonl
+from tts_support import DIGITS, SMALL_CODEC, tts_recipe
 
-from batchloom import Loader
+from batchloom import Loader, build
 from batchloom.plan import Histogram
 from batchloom.stats import make_report, write_report
 from batchloom.stats.pictures import length_bars, picture_batch
@@ -114,6 +116,8 @@ def test_the_command_prints_json_and_explains_mistakes(tmp_path, cli):
     for amount in ("lots", "0", "nan"):
         status, _, err = cli("report", recipe, "--out", page, "--tokens", amount)
         assert (status, "2e9" in err, page.exists()) == (1, True, False)
+    for out in (tmp_path, recipe):
+        assert "report.html" in cli("report", recipe, "--out", out)[2]
     printed = json.loads(cli("report", recipe, "--out", page, "--tokens", "2M", "--json")[1])
     assert (printed["out"], printed["sources"]["books"]["epochs"], printed["fill"]) == (str(page), 50_000, 40 / 128)
 
@@ -158,3 +162,24 @@ def test_speech_is_reported_in_seconds_with_players(tmp_path):
     frames = [wave.Wave_read(io.BytesIO(clip)).getnframes() for clip in clips]
     assert sorted(frames) == sorted(batch.waveform_lengths.tolist())
     assert json.loads(manifest.read_text().splitlines()[0])["text"] in page.text
+
+
+@pytest.mark.parametrize("options", [{}, {"codes": "block"}, {"form": "rl"}])
+def test_speech_generation_is_reported_with_players(tmp_path, options):
+    recipe = tts_recipe(tmp_path, DIGITS, codec=SMALL_CODEC, **options)
+    samples = build(recipe, workers=1).sources["voice"].samples
+
+    report = write_report(recipe, tmp_path / "page.html")
+
+    page = Page(tmp_path / "page.html")
+    assert len(report.example.as_blocks()) == samples == report.sources["voice"].samples
+    assert [tag for tag, _ in page.tags].count("audio") == 3
+    assert "<|speech_start|>" in page.text
+
+
+def test_decisions_are_reported_by_question(tmp_path):
+    recipe = decision_recipe(tmp_path, mixed_records(6))
+    build(recipe, workers=1)
+    report = write_report(recipe, tmp_path / "page.html")
+    assert (report.sources["asked"].records, report.sources["asked"].samples) == (6, 12)
+    assert "0 is red" in Page(tmp_path / "page.html").text

@@ -63,8 +63,7 @@ def _source_fields(built: Built, source: str) -> Iterator[tuple[FieldKey, int, i
     summaries = [plain]
     if built.recipe.sources[source].family == "blocks":
         splits = [built.split(source, split) for split in SPLITS]
-        shards = [split.shard(number) for split in splits for number in range(len(split.manifest.shards))]
-        summaries = [shard_fields(shard) or plain for shard in shards]
+        summaries = [found or plain for split in splits for found in split.survey(lambda shard, _: shard_fields(shard))]
     for summary in summaries:
         for key, (least, greatest) in summary.items():
             yield key, least, greatest

@@ -1,6 +1,5 @@
 """Validation records whose content is also trained on."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from batchloom.jit import Array
 from batchloom.loader import Loader
 from batchloom.loader.planning import PlannedSource
+from batchloom.store import Shard, ShardEntry
 
 _EXAMPLES = 3
 
@@ -39,10 +39,7 @@ def find_overlaps(loader: Loader) -> list[Overlap]:
     }
     overlaps = []
     for trained_in, source in loader.sources.items():
-        is_trained = np.zeros(len(wanted), bool)
-        for part in _training_hashes(source):
-            nearest = np.minimum(np.searchsorted(wanted, part), len(wanted) - 1)
-            is_trained[nearest[wanted[nearest] == part]] = True
+        is_trained = _occur_in(source, wanted)
         for name, split in held_out.items():
             samples = np.flatnonzero(is_trained[places[name]])
             firsts = samples[np.unique(records[name][samples], return_index=True)[1]]
@@ -52,8 +49,17 @@ def find_overlaps(loader: Loader) -> list[Overlap]:
     return sorted(overlaps, key=lambda overlap: (overlap.source, overlap.trained_in))
 
 
-def _training_hashes(source: PlannedSource) -> Iterator[Array]:
-    stored, members = source.stored, source.members
-    for shard in range(len(stored.manifest.shards)):
-        hashes, (start, stop) = stored.shard(shard).file.read("hashes"), stored.shard_starts[shard : shard + 2]
-        yield hashes if members is None else hashes[members[slice(*members.searchsorted([start, stop]))] - start]
+def _occur_in(source: PlannedSource, wanted: Array) -> Array:
+    """Return which of these sorted hashes belong to samples that the source trains on."""
+    stored, members, found = source.stored, source.members, np.zeros(len(wanted), bool)
+    starts = {entry.name: start for entry, start in zip(stored.manifest.shards, stored.shard_starts, strict=False)}
+
+    def look(shard: Shard, entry: ShardEntry) -> None:
+        hashes, start = shard.file.read("hashes"), starts[entry.name]
+        if members is not None:
+            hashes = hashes[members[slice(*members.searchsorted([start, start + entry.samples]))] - start]
+        nearest = np.minimum(np.searchsorted(wanted, hashes), len(wanted) - 1)
+        found[nearest[wanted[nearest] == hashes]] = True
+
+    stored.survey(look)
+    return found

@@ -1,11 +1,13 @@
 """A report as one HTML page, with no script and nothing to fetch."""
 
+import os
 from base64 import b64encode
 from importlib.resources import files
 from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from batchloom.errors import UsageError
 from batchloom.escapes import printable
 from batchloom.files import StrPath, write_atomic
 from batchloom.recipe import RecipeLike
@@ -25,6 +27,10 @@ def write_report(
     progress: Progress | None = None,
 ) -> Report:
     """Write the page for a built recipe, atomically, and return its figures. The options are `make_report`'s."""
+    if os.path.isdir(out):
+        raise UsageError(f"{out} is a folder. Name the page itself, such as {os.path.join(out, 'report.html')}.")
+    if isinstance(recipe, str | os.PathLike) and os.path.realpath(out) == os.path.realpath(recipe):
+        raise UsageError(f"{out} is the recipe, which the page would replace. Name another file, such as report.html.")
     report = make_report(recipe, tokens=tokens, batches=batches, progress=progress)
     write_atomic(out, render_page(report))
     return report
