@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchloom.ctc import forced_path, greedy_ids, greedy_spans, viterbi
-from batchloom.ctc.lattice import Lattice
+from batchloom.ctc.lattice import AFTER, ASTRAY, ON, Lattice
 from batchloom.errors import UsageError
 
 
@@ -17,30 +17,35 @@ def plain_viterbi(costs, lattice, only=None):
 
     Returns the cost and the path; with `only`, the cost of that path.
     """
-    size = len(lattice.label)
-    ways = {state: [(state, 0.0)] for state in range(2 * size)}
+    size, stops = len(lattice.label), lattice.stops.tolist()
+    ways = {}
     for position in range(size):
-        ways[2 * position + 1].append((2 * position, 0.0))
-        if position:
-            ways[2 * position].append((2 * position - 1, 0.0))
-            if not lattice.repeat[position]:
-                ways[2 * position].append((2 * position - 2, 0.0))
-    for target, position in enumerate(lattice.stops):
-        for origin, side in product(range(target), (0, 1)):
-            jump = 2 * lattice.stops[origin] + side, lattice.depart[origin] + lattice.arrive[target]
-            ways[2 * position + 1].append(jump)
-            if position + 1 < size:
-                ways[2 * position + 2].append(jump)
-    best = {state: (0.0 if state == 1 else np.inf, []) for state in ways}
+        pausing = [(3 * position + AFTER, 0.0)]
+        if position in stops:
+            here = stops.index(position)
+            pausing.append((3 * position + ASTRAY, 0.0))
+            for origin, kind in product(range(here), (ON, AFTER, ASTRAY)):
+                price = lattice.tolls[origin] + lattice.tolls[here] + lattice.prices[here] - lattice.prices[origin]
+                pausing.append((3 * stops[origin] + kind, price))
+        saying = [(3 * position + ON, 0.0)]
+        ways.setdefault(3 * position + ON, saying)
+        ways[3 * position + AFTER] = pausing + saying
+        if position in stops:
+            leaving = [(source, price + lattice.tolls[here]) for source, price in pausing + saying]
+            ways[3 * position + ASTRAY] = [(3 * position + ASTRAY, 0.0), *leaving]
+        if position + 1 < size:
+            staying = [(3 * position + 3 + ON, 0.0)]
+            ways[3 * position + 3 + ON] = staying + pausing + ([] if lattice.repeat[position + 1] else saying)
+    best = {state: (0.0 if state == AFTER else np.inf, []) for state in ways}
     for time, frame in enumerate(costs.tolist()):
         row = {}
         for state, entries in ways.items():
             cost, source = min((best[source][0] + toll, source) for source, toll in entries)
-            column = (lattice.pause if state % 2 else lattice.label)[state // 2]
+            column = [lattice.label[state // 3], lattice.pause[state // 3], lattice.astray][state % 3]
             barred = only is not None and only[time] != state
             row[state] = np.inf if barred else cost + frame[column], [*best[source][1], state]
         best = row
-    return min(best[2 * size - 1], best[2 * size - 2])
+    return min(best[3 * size - 3 + ON], best[3 * size - 3 + AFTER])
 
 
 def random_log_probs(random, frames, classes, sharpness=3.0):
@@ -62,13 +67,13 @@ def collapse(classes, blank):
 )
 def test_the_path_is_the_exact_one_whatever_the_memory(seed, frames, labels, jumps, scale, memory_bytes):
     random = np.random.default_rng(seed)
-    costs = (random.random((frames, 5)) ** 2 * scale).astype(np.float32)
+    costs = (random.random((frames, 6)) ** [2, 2, 2, 2, 2, 5] * scale).astype(np.float32)
     lattice = Lattice.plain(random.integers(2, 5, labels), 0)
     if jumps:
         stops = np.flatnonzero(random.random(labels + 1) < 0.4)
         tolls, prices = random.random(len(stops)) * scale / 4 + 0.01, stops * scale / 8
         lattice.pause[stops] = 1
-        lattice = lattice._replace(stops=stops, depart=tolls - prices, arrive=tolls + prices)
+        lattice = lattice._replace(stops=stops, tolls=tolls, prices=prices, astray=5)
     cost, expected = plain_viterbi(costs, lattice)
     path = viterbi.cheapest_path(costs, lattice, memory_bytes=memory_bytes)
     assert (path is None) == (cost == np.inf)
@@ -115,7 +120,7 @@ def test_a_decoy_that_misleads_the_beam_does_not_change_the_path():
     beamed = viterbi._Row(*viterbi.sweep(costs, lattice, *viterbi._START, np.inf, 64.0, viterbi._NO_HISTORY))
     path = forced_path(-costs, labels, 0)
     assert np.flatnonzero(path >= 0).tolist() == list(range(650, 1250, 2))
-    assert beamed.cost(601) > costs[range(1250), np.append(labels, 0)[path]].sum() + 100
+    assert beamed.cost(3 * 300 + AFTER) > costs[range(1250), np.append(labels, 0)[path]].sum() + 100
 
 
 def test_memory_stays_far_below_frames_times_labels():

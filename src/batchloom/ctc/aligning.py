@@ -74,7 +74,7 @@ def align_words(emissions: Emissions | Sequence[Emissions], text: str, *, langua
 
 def _hosts(placement: Placement, recordings: list[Recording]) -> list[_Host]:
     search, indices = placement.search, sorted(placement.found)
-    if not indices:  # The text is all punctuation, so its first word stands in.
+    if not indices:  # The text has only punctuation, or numbers that were not said: its first word stands in.
         number = next(number for number, recording in enumerate(recordings) if recording.duration)
         duration = recordings[number].duration
         return [_Host(0, number, 0.0, min(_GUEST_SECONDS, duration), 0.0, duration)]

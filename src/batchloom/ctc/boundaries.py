@@ -14,14 +14,6 @@ _TAIL_SECONDS = 0.12, 0.8
 _NEIGHBOURS = 2
 
 
-def without_strays(frames: Array, frame_seconds: float) -> Array:
-    """Return the largest group of a word's frames that has no long pause in it."""
-    longest = LONGEST_PAUSE_SECONDS / frame_seconds
-    if frames[-1] - frames[0] <= longest:
-        return frames
-    return max(np.split(frames, np.flatnonzero(np.diff(frames) > longest) + 1), key=len)
-
-
 def widen(starts: Array, ends: Array, labels: Array, duration: float) -> tuple[Array, Array]:
     """Return the spans, in seconds, of one recording's words, given those of their labels and how many each has.
 

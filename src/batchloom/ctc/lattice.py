@@ -1,8 +1,9 @@
 """The states of a CTC alignment, and the compiled steps that move a row of their costs through time.
 
-Position 0 stands before the first label and position i on the i-th. Each has two states: 2i says the label, and 2i + 1
-is the pause after it. A row holds, for each state, the cost of the cheapest path that is there after some frame.
-Costs are never negative, so a state that costs more than some complete path cannot lie on the cheapest one.
+Position 0 stands before the first label and position i on the i-th. State `3 * i + ON` says that label, and
+`3 * i + AFTER` is the pause after it. Between words there is also `ASTRAY`, for speech that the text lacks. A row is
+(3, positions): for each state, the cost of the cheapest path that is there after some frame. Costs are never negative,
+so a state that costs more than some complete path cannot lie on the cheapest one.
 """
 
 from typing import NamedTuple
@@ -11,36 +12,39 @@ import numpy as np
 
 from batchloom.jit import Array, inline, kernel
 
+ON, AFTER, ASTRAY = range(3)
 _PRUNE_EVERY = 16  # Frames. Finding a row's cheapest state takes longer than a step does.
 
 
 class Lattice(NamedTuple):
-    """What each position may emit, and where a path may jump.
+    """What each position may emit, and where a path may leave the text.
 
     `label` and `pause` are the columns of the cost matrix that a position's two states pay. `repeat` marks a label
-    that needs a pause before it. Between two frames, a path may jump from either state of `stops[a]` to the pause of
-    a later `stops[b]`, for `depart[a] + arrive[b]`, which is positive.
+    that needs a pause before it. At position `stops[a]`, a path may pay `tolls[a]` to go astray, where each frame costs
+    column `astray`; it returns for nothing. Between two frames it may also jump to the pause of a later `stops[b]`, for
+    `tolls[a] + tolls[b] + prices[b] - prices[a]`. Tolls are positive, and prices rise.
     """
 
     label: Array
     pause: Array
     repeat: Array
     stops: Array
-    depart: Array
-    arrive: Array
+    tolls: Array
+    prices: Array
+    astray: int
 
     @classmethod
     def plain(cls, labels: Array, blank: int) -> "Lattice":
-        """Return the textbook lattice: every label in order, blanks between them, no jumps."""
+        """Return the textbook lattice: every label in order, blanks between them, no stops."""
         label = np.concatenate(([blank], labels)).astype(np.uint32)
         repeat = np.concatenate(([False], label[1:] == label[:-1]))
-        return cls(label, np.full_like(label, blank), repeat, np.zeros(0, np.int64), np.zeros(0), np.zeros(0))
+        return cls(label, np.full_like(label, blank), repeat, np.zeros(0, np.int64), np.zeros(0), np.zeros(0), blank)
 
     def between(self, first: int, last: int) -> "Lattice":
         """Return the part from position `first` to `last` inclusive, numbered from 0."""
         part, stops = slice(first, last + 1), slice(*np.searchsorted(self.stops, [first, last + 1]))
-        jumps = self.stops[stops] - first, self.depart[stops], self.arrive[stops]
-        return Lattice(self.label[part], self.pause[part], self.repeat[part], *jumps)
+        exits = self.stops[stops] - first, self.tolls[stops], self.prices[stops], self.astray
+        return Lattice(self.label[part], self.pause[part], self.repeat[part], *exits)
 
     @property
     def frames_needed(self) -> int:
@@ -54,24 +58,31 @@ def _least(first: float, second: float) -> float:
 
 
 @kernel
-def _jump(lattice: Lattice, on: Array, after: Array, low: int, high: int, limit: float) -> int:
-    """Take every jump out of positions `low` to `high`; return `high`, raised to cover those within `limit`."""
-    stops, depart, arrive = lattice.stops, lattice.depart, lattice.arrive
+def _leave_text(
+    lattice: Lattice, frame: Array, on: Array, after: Array, astray: Array, low: int, high: int, limit: float
+) -> int:
+    """Take the jumps and returns before a frame, and move the states that are astray through it.
+
+    Returns `high`, raised to cover the jumps that may end within `limit`.
+    """
+    stops, tolls, prices, stray_cost = lattice.stops, lattice.tolls, lattice.prices, frame[lattice.astray]
     first, last = np.searchsorted(stops, low), np.searchsorted(stops, high)
     airborne = np.inf
     for stop in range(np.uint64(first), np.uint64(last)):
-        position = np.uint64(stops[stop])
-        leaving = _least(on[position], after[position]) + depart[stop]
-        after[position] = _least(after[position], airborne + arrive[stop])
+        position, toll, price = np.uint64(stops[stop]), tolls[stop], prices[stop]
+        pausing = _least(after[position], astray[position])
+        leaving = _least(on[position], pausing) + (toll - price)
+        after[position] = pausing = _least(pausing, airborne + (toll + price))
+        astray[position] = _least(astray[position], _least(on[position], pausing) + toll) + stray_cost
         airborne = _least(airborne, leaving)
     for stop in range(last, len(stops)):
-        # Half the difference is what the labels so far cost to jump over: unlike `arrive`, it never falls.
-        if airborne == np.inf or airborne + (arrive[stop] - depart[stop]) / 2 > limit:
+        if airborne == np.inf or airborne + prices[stop] > limit:
             break
-        on[high : stops[stop] + 1] = np.inf
-        after[high : stops[stop] + 1] = np.inf
-        after[stops[stop]] = airborne + arrive[stop]
+        for fresh in range(high, stops[stop] + 1):
+            on[fresh] = after[fresh] = astray[fresh] = np.inf
         high = stops[stop] + 1
+        after[high - 1] = airborne + (tolls[stop] + prices[stop])
+        astray[high - 1] = after[high - 1] + tolls[stop] + stray_cost
     return high
 
 
@@ -88,58 +99,76 @@ def _step(
 
 
 @kernel
+def _prune(on: Array, after: Array, astray: Array, low: int, high: int, limit: float) -> tuple[int, int]:
+    limit = min(limit, np.finfo(np.float64).max)  # What no path reaches goes even when there is no limit.
+    while low + 1 < high and min(on[low], after[low], astray[low]) > limit:
+        low += 1
+    while low + 1 < high and min(on[high - 1], after[high - 1], astray[high - 1]) > limit:
+        high -= 1
+    return low, high
+
+
+@kernel
+def _store(row: Array, on: Array, after: Array, astray: Array) -> None:
+    for position in range(len(on)):
+        row[ON, position], row[AFTER, position], row[ASTRAY, position] = on[position], after[position], astray[position]
+
+
+@kernel
 def sweep(
     costs: Array, lattice: Lattice, start: Array, low: int, bound: float, beam: float, history: Array
 ) -> tuple[Array, int]:
-    """Carry `start`, the (2, n) costs of the positions from `low`, through every frame; return the same for the end.
+    """Carry `start`, a row of the positions from `low`, through every frame; return the same for the end.
 
     Positions at either edge are dropped once they cost more than `bound`, or than `beam` above the row's best. With
     an infinite beam, every state within `bound` gets its exact cost. Unless `history` is empty, it receives the row
     that each frame starts from.
     """
     size, high, limit = len(lattice.label), low + start.shape[1], bound
-    on, after, new_on, new_after = np.empty(size), np.empty(size), np.empty(size), np.empty(size)
-    on[low:high], after[low:high] = start[0], start[1]
+    on, after, astray = np.empty(size), np.empty(size), np.empty(size)
+    new_on, new_after = np.empty(size), np.empty(size)
+    for position in range(low, high):
+        on[position], after[position], astray[position] = start[:, position - low]
     for time in range(len(costs)):
         if time % _PRUNE_EVERY == 0:
             if beam < np.inf:
-                limit = min(bound, min(on[low:high].min(), after[low:high].min()) + beam)
-            while low + 1 < high and _is_beyond(on[low], after[low], limit):
-                low += 1
-            while low + 1 < high and _is_beyond(on[high - 1], after[high - 1], limit):
-                high -= 1
+                limit = min(bound, min(on[low:high].min(), after[low:high].min(), astray[low:high].min()) + beam)
+            low, high = _prune(on, after, astray, low, high, limit)
         if len(history):
-            history[time, 0, low:high], history[time, 1, low:high] = on[low:high], after[low:high]
+            _store(history[time, :, low:high], on[low:high], after[low:high], astray[low:high])
         if len(lattice.stops):
-            high = _jump(lattice, on, after, low, high, limit)
+            high = _leave_text(lattice, costs[time], on, after, astray, low, high, limit)
         if high < size:
-            on[high] = after[high] = np.inf
+            on[high] = after[high] = astray[high] = np.inf
             high += 1
         label, pause, repeat = lattice.label[low:high], lattice.pause[low:high], lattice.repeat[low:high]
         _step(costs[time], label, pause, repeat, on[low:high], after[low:high], new_on[low:high], new_after[low:high])
         on, after, new_on, new_after = new_on, new_after, on, after
-    end = np.empty((2, high - low))
-    end[0], end[1] = on[low:high], after[low:high]
+    end = np.empty((3, high - low))
+    _store(end, on[low:high], after[low:high], astray[low:high])
     return end, low
 
 
 @inline
-def _is_beyond(on: float, after: float, limit: float) -> bool:
-    cost = _least(on, after)
-    return cost > limit or cost == np.inf
+def _cheapest_at(row: Array, position: int, with_label: bool) -> tuple[float, int]:
+    kind = ASTRAY if row[ASTRAY, position] < row[AFTER, position] else AFTER
+    kind = ON if with_label and row[ON, position] < row[kind, position] else kind
+    return row[kind, position], 3 * position + kind
 
 
 @kernel
-def _into_pause(lattice: Lattice, on: Array, after: Array, position: int) -> tuple[float, int]:
-    """Return the cost of being in the pause of `position` once jumps are taken, and the state that leads there."""
-    cost, state = after[position], 2 * position + 1
-    target = np.searchsorted(lattice.stops, position)
+def _cheapest_way_to(lattice: Lattice, row: Array, position: int, with_label: bool) -> tuple[float, int]:
+    """Return the cost of being at `position` once jumps are taken, and the state that leads there."""
+    cost, state = _cheapest_at(row, position, with_label)
+    tolls, prices, target = lattice.tolls, lattice.prices, np.searchsorted(lattice.stops, position)
     if target < len(lattice.stops) and lattice.stops[target] == position:
         for stop in range(target - 1, -1, -1):
-            source = lattice.stops[stop]
-            jumped = _least(on[source], after[source]) + lattice.depart[stop] + lattice.arrive[target]
+            if prices[target] - prices[stop] > cost:
+                break
+            jumped, source = _cheapest_at(row, lattice.stops[stop], True)
+            jumped = jumped + (tolls[stop] - prices[stop]) + (tolls[target] + prices[target])
             if jumped < cost:
-                cost, state = jumped, 2 * source + (after[source] <= on[source])
+                cost, state = jumped, source
     return cost, state
 
 
@@ -151,15 +180,13 @@ def trace_back(lattice: Lattice, history: Array, state: int, path: Array) -> int
     """
     for time in range(len(history) - 1, -1, -1):
         path[time] = state
-        on, after, position = history[time, 0], history[time, 1], state // 2
-        if state % 2:
-            cost, state = _into_pause(lattice, on, after, position)
-            if on[position] < cost:
-                state = 2 * position
-        elif position:
-            cost, source = _into_pause(lattice, on, after, position - 1)
-            if not lattice.repeat[position] and on[position - 1] < cost:
-                cost, source = on[position - 1], 2 * position - 2
-            if cost < on[position]:
-                state = source
+        row, position, kind = history[time], state // 3, state % 3
+        if kind == ON and not position:
+            continue
+        previous = position - 1 if kind == ON else position
+        cost, source = _cheapest_way_to(lattice, row, previous, kind != ON or not lattice.repeat[position])
+        if kind == ASTRAY:
+            cost += lattice.tolls[np.searchsorted(lattice.stops, position)]
+        if cost < row[kind, position]:
+            state = source
     return state

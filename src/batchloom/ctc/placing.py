@@ -1,17 +1,22 @@
 """Deciding which frames each word of a text takes."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 
-from batchloom.ctc.boundaries import without_strays
 from batchloom.ctc.emissions import Emissions
 from batchloom.ctc.search import ANYTHING, Found, Search
 from batchloom.ctc.spelling import Speller, case_in_use
 from batchloom.ctc.unspelt import share_speech, try_readings
 from batchloom.ctc.words import ends_sentence
 from batchloom.errors import UsageError
+
+# Jumping over a label must cost more than the right label does, and less than a wrong one. The first price suits
+# speech that the model understands; the second is for when it mostly does not, as in singing or another language.
+_SKIP_COSTS = 2.5, 6.0
+_GOOD_SCORE, _UNDERSTOOD = 0.6, 0.4  # The share of labels that must lie in words with such a score.
 
 
 class Placement:
@@ -41,7 +46,7 @@ class Placement:
             self._place_unspelt()
             self._place_skipped()
         for index, found in self.found.items():
-            self.found[index] = found._replace(frames=without_strays(found.frames, self.search.frame_seconds))
+            self.found[index] = found._replace(frames=self.search.in_one_piece(found.frames))
 
     def _check_length(self, recordings: Sequence[Emissions]) -> None:
         needed = max(1, self.search.lattice(list(self.spellings.values())).frames_needed)
@@ -54,32 +59,47 @@ class Placement:
             )
 
     def _place_all(self) -> None:
-        following = [*self._said[1:], len(self._words)]
-        sentence_ends = [
-            after == len(self._words)
-            or self._lines[after] != self._lines[index]
-            or ends_sentence(self._words[after - 1])
-            for index, after in zip(self._said, following, strict=True)
-        ]
+        sentence_ends = [self._parted(*pair) for pair in pairwise([*self._said, len(self._words)])]
         spellings = list(self.spellings.values())
-        self._keep(self._said, self.search.find(spellings, 0, len(self.search.costs), sentence_ends))
+        frames = len(self.search.costs)
+        tokens_heard = np.count_nonzero(np.diff(self.search.heard)[self.search.sounds(0, frames) - 1])
+        possible = min(tokens_heard, sum(map(len, spellings)))
+        for skip_cost in _SKIP_COSTS:
+            places = self.search.find(spellings, 0, frames, sentence_ends, skip_cost)
+            if sum(found.labels for found in places if found and found.score > _GOOD_SCORE) > _UNDERSTOOD * possible:
+                break
+        self._keep(self._said, places)
+
+    def _parted(self, earlier: int, later: int) -> bool:
+        """Whether a sentence, a line or the text ends between two words."""
+        if later == len(self._words) or self._lines[earlier] != self._lines[later]:
+            return True
+        return any(map(ends_sentence, self._words[earlier:later]))
 
     def _place_unspelt(self) -> None:
-        for run, before, after in self._runs(lambda index: index in self.found and self.spellings[index] is ANYTHING):
-            frames = np.concatenate([self.found.pop(index).frames for index in run])
+        unspelt = {index for index, labels in self.spellings.items() if labels is ANYTHING}
+        wanted = unspelt & self.found.keys()
+        # A jump gains nothing by sparing such a word at its edge, so the sentence decides whether it was spoken.
+        for pair in pairwise(self._said) if unspelt - wanted else ():
+            if any(index in self.found for index in pair) and not self._parted(*pair):
+                wanted |= unspelt.intersection(pair)
+        for index in wanted:
+            self.found.pop(index, None)
+        for run, before, after in self._runs(wanted.__contains__):
             start, stop = self._room(before, after)
             words = [self._words[index] for index in run]
             if heard := try_readings(self.search, [self._readings[word] for word in words], start, stop):
                 self._keep(run, [found for _, found in heard])
                 self.spoken |= {index: text for index, (text, _) in zip(run, heard, strict=True)}
             else:
-                from_end = after is not None and (before is None or self._opens_passage(run[0], before, after))
-                self._keep(run, share_speech(self.search, words, frames, from_end=from_end))
+                from_end = self._distance(run[-1], after) < self._distance(before, run[0])
+                self._keep(run, share_speech(self.search, words, start, stop, from_end=from_end))
 
-    def _opens_passage(self, index: int, before: int, after: int) -> bool:
-        if self._lines[before] != self._lines[index]:
-            return self._lines[after] == self._lines[index]
-        return ends_sentence(self._words[before])
+    def _distance(self, earlier: int | None, later: int | None) -> tuple[float, bool]:
+        """How loosely two words are tied: by the words between them, and then by the end of a sentence."""
+        if earlier is None or later is None:
+            return np.inf, True
+        return bisect_left(self._said, later) - bisect_left(self._said, earlier), self._parted(earlier, later)
 
     def _place_skipped(self) -> None:
         """Force words that were jumped over into the audio between their neighbours, if they could have been said.
@@ -91,10 +111,9 @@ class Placement:
             spellings = [self.spellings[index] for index in run]
             if 2 * sum(map(len, spellings)) <= stop - start or not self.found:
                 places = self.search.find(spellings, start, stop)
-                for place, labels in enumerate(spellings):
-                    if labels is ANYTHING and (found := places[place]):
-                        places[place] = found._replace(frames=found.frames[:1], score=0.0)
-                self._keep(run, places)
+                # A word that matches anything proves nothing by matching.
+                spelt = [None if labels is ANYTHING else found for labels, found in zip(spellings, places, strict=True)]
+                self._keep(run, spelt)
 
     def _keep(self, indices: Sequence[int], places: Sequence[Found | None]) -> None:
         self.found |= {index: found for index, found in zip(indices, places, strict=True) if found}

@@ -1,7 +1,7 @@
 """Finding spelt words in recordings, allowing for audio that the text lacks and for text that the audio lacks.
 
 Costs are in nats, counted from each frame's likeliest class. Between words a path may wait for as long as it likes:
-for nothing through silence, and for a little through speech. It may also jump over words, for a price.
+for nothing through silence, and for a toll and a little more through speech. It may also jump over words, for a price.
 """
 
 from collections.abc import Iterable, Sequence
@@ -10,21 +10,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchloom.ctc.boundaries import LONGEST_PAUSE_SECONDS
 from batchloom.ctc.emissions import Emissions
-from batchloom.ctc.lattice import Lattice
+from batchloom.ctc.lattice import ON, Lattice
 from batchloom.ctc.spelling import Labels
 from batchloom.ctc.viterbi import cheapest_path, frame_peaks
 from batchloom.jit import Array
 
 ANYTHING: Labels = (-1,)  # The spelling of a word that matches whatever is said.
 
-_STRAY_COST = 2.0  # A frame of speech between words.
-_ANYTHING_COST = 1.0  # Below the stray cost, so that such a word takes the speech between its neighbours.
-_PAUSE_COST_PER_SECOND = 2.5  # Inside a word, so that it does not reach across a break for one letter.
-_SKIP_COST = 5.0  # A label jumped over. A sharp model charges about 17 for a label that was not said.
-_TOLL, _SENTENCE_TOLL = 8.0, 3.0  # Each end of a jump, so that chance matches do not break one up.
+_STRAY_COST = 2.0  # A frame of a stretch of speech between words.
+_NOISE_COST = 4.0  # A frame of speech between words that is not worth a toll.
+_PAUSE_COST_PER_SECOND = 5.0  # Inside a word, so that it does not reach across a break for one letter.
+# For going astray, and at each end of a jump, so that chance matches such as "the" do not break either up.
+_TOLL, _SENTENCE_TOLL = 8.0, 4.0
 _HIGHEST_COST = 1e3  # Keeps a path open where a class has probability zero.
-_PAUSE, _GAP, _ANYTHING = range(3)
+_NEVER = 2 * _HIGHEST_COST  # The price of a jump that is taken only by words that do not fit.
+_PAUSE, _GAP, _STRAY = range(3)
 
 
 class Found(NamedTuple):
@@ -44,12 +46,13 @@ class Search:
     def __init__(self, recordings: Sequence[Emissions], spellings: Iterable[Labels]) -> None:
         self.vocabulary, self.frame_seconds = recordings[0].vocabulary, recordings[0].frame_seconds
         self.edges = np.cumsum([0, *(len(recording.log_probs) + 1 for recording in recordings)])
-        self._columns = {ANYTHING[0]: _ANYTHING}
+        self._columns = {ANYTHING[0]: _STRAY}
         groups: dict[tuple[int, ...], int] = {}
         for label in sorted(set(chain.from_iterable(spellings)) - set(ANYTHING)):
             self._columns[label] = groups.setdefault(tuple(self.vocabulary.in_any_case(label)), 3 + len(groups))
         self.costs = np.empty((self.edges[-1] + 1, 3 + len(groups)), np.float32)
-        self.costs[self.edges], self.costs[self.edges, _GAP] = np.inf, 0
+        self.costs[self.edges] = np.inf
+        self.costs[self.edges, _GAP] = self.costs[self.edges, _STRAY] = 0
         self.heard = np.full(len(self.costs), self.vocabulary.blank)
         self.peaks = np.zeros(len(self.costs), np.float32)
         for edge, recording in zip(self.edges, recordings, strict=False):
@@ -58,6 +61,19 @@ class Search:
             self.peaks[frames] = frame_peaks(recording.log_probs)[:, 0]
             self._fill(self.costs[frames], recording.log_probs, self.peaks[frames], groups)
 
+    def sounds(self, start: int, stop: int) -> Array:
+        """Return the frames between two on which the model heard something said."""
+        return start + np.flatnonzero(self.vocabulary.is_sound[self.heard[start:stop]])
+
+    def in_one_piece(self, frames: Array) -> Array:
+        """Return the largest group of a word's frames that lies in one recording and has no long pause in it."""
+        longest = LONGEST_PAUSE_SECONDS / self.frame_seconds
+        recordings = self.edges.searchsorted(frames)
+        if frames[-1] - frames[0] <= longest and recordings[0] == recordings[-1]:
+            return frames
+        breaks = (np.diff(frames) > longest) | (np.diff(recordings) > 0)
+        return max(np.split(frames, np.flatnonzero(breaks) + 1), key=len)
+
     def _fill(self, costs: Array, log_probs: Array, peaks: Array, groups: dict[tuple[int, ...], int]) -> None:
         def cost(classes: Iterable[int]) -> Array:
             cheapest: Array = np.minimum(peaks - log_probs[:, list(classes)].max(axis=1), _HIGHEST_COST)
@@ -65,31 +81,36 @@ class Search:
 
         quiet, waiting = cost(np.flatnonzero(~self.vocabulary.is_sound)), _PAUSE_COST_PER_SECOND * self.frame_seconds
         costs[:, _PAUSE] = np.minimum(cost([self.vocabulary.blank]), quiet + _STRAY_COST) + waiting
-        costs[:, _GAP] = np.minimum(quiet, _STRAY_COST)
-        costs[:, _ANYTHING] = np.minimum(quiet + waiting, _ANYTHING_COST)
+        costs[:, _GAP] = np.minimum(quiet, _NOISE_COST)
+        costs[:, _STRAY] = np.minimum(quiet, _STRAY_COST)
         for classes, column in groups.items():
             costs[:, column] = cost(classes)
 
-    def lattice(self, spellings: Sequence[Labels], sentence_ends: Sequence[bool] | None = None) -> Lattice:
-        """Return the lattice of these words. It has jumps only if it is told which words end a sentence."""
+    def lattice(
+        self, spellings: Sequence[Labels], sentence_ends: Sequence[bool] | None = None, skip_cost: float = _NEVER
+    ) -> Lattice:
+        """Return the lattice of these words, in which jumping over a label costs `skip_cost`."""
         lattice = Lattice.plain(np.array([self._columns[label] for label in chain(*spellings)], np.int64), _PAUSE)
         stops = np.cumsum([0, *map(len, spellings)])
         lattice.pause[stops] = _GAP
-        if sentence_ends is None:
-            return lattice
-        tolls, prices = np.where([True, *sentence_ends], _SENTENCE_TOLL, _TOLL), stops * _SKIP_COST
-        return lattice._replace(stops=stops, depart=tolls - prices, arrive=tolls + prices)
+        tolls = np.where([True, *(sentence_ends or [False] * len(spellings))], _SENTENCE_TOLL, _TOLL)
+        return lattice._replace(stops=stops, tolls=tolls, prices=stops * skip_cost, astray=_STRAY)
 
     def find(
-        self, spellings: Sequence[Labels], start: int, stop: int, sentence_ends: Sequence[bool] | None = None
+        self,
+        spellings: Sequence[Labels],
+        start: int,
+        stop: int,
+        sentence_ends: Sequence[bool] | None = None,
+        skip_cost: float = _NEVER,
     ) -> list[Found | None]:
-        """Return where each word lies between two frames; None for those jumped over, or for all if they do not fit."""
-        lattice, found = self.lattice(spellings, sentence_ends), list[Found | None]([None] * len(spellings))
+        """Return where each word lies between two frames; None for those that are jumped over or do not fit."""
+        lattice, found = self.lattice(spellings, sentence_ends, skip_cost), list[Found | None]([None] * len(spellings))
         states = cheapest_path(self.costs[start:stop], lattice) if stop > start else None
         if states is None:
             return found
-        frames = np.flatnonzero(states % 2 == 0)
-        positions, frames = states[frames] // 2, frames + start
+        frames = np.flatnonzero(states % 3 == ON)
+        positions, frames = states[frames] // 3, frames + start
         chances = np.zeros(len(lattice.label))
         np.maximum.at(chances, positions, np.exp(self.peaks[frames] - self.costs[frames, lattice.label[positions]]))
         firsts = np.cumsum([1, *map(len, spellings)])

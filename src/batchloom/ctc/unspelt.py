@@ -11,6 +11,7 @@ from batchloom.jit import Array
 Reading = tuple[str, Labels]
 UNCHECKED_SCORE = 0.5  # Something was said there, but nothing shows that it was this word.
 _SECONDS_A_WORD, _SECONDS_A_CHARACTER = 0.6, 0.6  # The longest that such a word is believed to last.
+_PHRASE_PAUSE_SECONDS = 0.5
 
 
 def try_readings(
@@ -34,18 +35,20 @@ def try_readings(
     return heard if len(heard) == len(readings) else None
 
 
-def share_speech(search: Search, words: Sequence[str], frames: Array, *, from_end: bool) -> list[Found | None]:
-    """Share the speech on `frames` among `words` by their lengths, cutting where the model heard a word begin.
+def share_speech(search: Search, words: Sequence[str], start: int, stop: int, *, from_end: bool) -> list[Found | None]:
+    """Share the speech between two frames among `words` by their lengths, cutting where the model heard a word begin.
 
     Where there is more speech than they can account for, they take its beginning, or with `from_end` its end.
     """
-    vocabulary = search.vocabulary
-    frames = frames[vocabulary.is_sound[search.heard[frames]]]
+    vocabulary, frames = search.vocabulary, search.sounds(start, stop)
     if len(frames) < len(words):
         return [None] * len(words)
     lengths = np.array([max(1, sum(map(str.isalnum, word))) for word in words])
     reach = (_SECONDS_A_WORD + _SECONDS_A_CHARACTER * lengths).sum() / search.frame_seconds
     near = frames[frames >= frames[-1] - reach] if from_end else frames[frames <= frames[0] + reach]
+    if len(near) < len(frames) and len(words) == 1:
+        phrases = np.split(near, np.flatnonzero(np.diff(near) * search.frame_seconds > _PHRASE_PAUSE_SECONDS) + 1)
+        near = phrases[-1 if from_end else 0]
     frames = near if len(near) >= len(words) else frames
     spaces = np.cumsum([vocabulary.tokens[index][:1].isspace() for index in search.heard[frames[0] : frames[-1] + 1]])
     choices = np.flatnonzero(np.diff(spaces[frames - frames[0]])) + 1

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchloom.ctc.greedy import as_frames, class_index
-from batchloom.ctc.lattice import Lattice, sweep, trace_back
+from batchloom.ctc.lattice import AFTER, ON, Lattice, sweep, trace_back
 from batchloom.errors import UsageError
 from batchloom.jit import Array
 
 MEMORY_BYTES = 16 << 20
 _FIRST_BEAM, _WIDENING, _WIDEST_BEAM = 64.0, 8, 1e5
-_NO_HISTORY = np.zeros((0, 2, 0))
+_NO_HISTORY = np.zeros((0, 3, 0))
 
 
 class _Row(NamedTuple):
@@ -26,11 +26,11 @@ class _Row(NamedTuple):
     low: int
 
     def cost(self, state: int) -> float:
-        position = state // 2 - self.low
-        return float(self.costs[state % 2, position]) if 0 <= position < self.costs.shape[1] else np.inf
+        position = state // 3 - self.low
+        return float(self.costs[state % 3, position]) if 0 <= position < self.costs.shape[1] else np.inf
 
 
-_START = _Row(np.array([[np.inf], [0.0]]), 0)
+_START = _Row(np.array([[np.inf], [0.0], [np.inf]]), 0)
 
 
 def cheapest_path(costs: Array, lattice: Lattice, *, memory_bytes: int = MEMORY_BYTES) -> Array | None:
@@ -39,8 +39,7 @@ def cheapest_path(costs: Array, lattice: Lattice, *, memory_bytes: int = MEMORY_
     `costs` is (frames, columns), float32 and never negative. Beyond a few rows, each level of recomputation holds at
     most `memory_bytes`; an hour of speech takes three levels.
     """
-    last = 2 * len(lattice.label) - 1
-    ends = last, last - 1
+    ends = [3 * (len(lattice.label) - 1) + kind for kind in (AFTER, ON)]
     bound, beam = np.inf, _FIRST_BEAM
     while beam * _WIDENING < bound and beam < _WIDEST_BEAM:  # A wider beam would save less time than it takes.
         row = _Row(*sweep(costs, lattice, *_START, bound, beam, _NO_HISTORY))
@@ -53,14 +52,14 @@ def _solve(
     costs: Array, lattice: Lattice, start: _Row, ends: Sequence[int], bound: float, path: Array, memory_bytes: int
 ) -> int | None:
     """Fill `path` from `start` to the cheapest of `ends`, which costs at most `bound`; return the state it began in."""
-    top = max(ends) // 2
+    top = max(ends) // 3
     live = np.flatnonzero(start.costs[:, : top + 1 - start.low].min(axis=0) <= bound)
     first = start.low + int(live[0])
-    lattice, ends = lattice.between(first, top), [state - 2 * first for state in ends]
+    lattice, ends = lattice.between(first, top), [state - 3 * first for state in ends]
     rows = [_Row(start.costs[:, live[0] : live[-1] + 1].copy(), 0)]
-    capacity = max(2, memory_bytes // (16 * len(lattice.label)))
+    capacity = max(2, memory_bytes // (24 * len(lattice.label)))
     fits = len(costs) <= capacity
-    history = np.full((len(costs), 2, len(lattice.label)), np.inf) if fits else _NO_HISTORY
+    history = np.full((len(costs), 3, len(lattice.label)), np.inf) if fits else _NO_HISTORY
     pieces = 1 if fits else min(capacity, -(-8 * len(costs) // capacity), len(costs))
     stretches = [slice(*edges) for edges in pairwise(len(costs) * piece // pieces for piece in range(pieces + 1))]
     for stretch in stretches:
@@ -76,8 +75,8 @@ def _solve(
             reached = rows.pop().cost(state)
             state = _solve(costs[stretch], lattice, rows[-1], [state], reached, path[stretch], memory_bytes)
             assert state is not None  # The sweep above reached that state.
-    path += 2 * first
-    return state + 2 * first
+    path += 3 * first
+    return state + 3 * first
 
 
 def frame_peaks(frames: Array) -> Array:
@@ -110,4 +109,4 @@ def forced_path(log_probs: Any, labels: Any, blank: int, *, memory_bytes: int = 
     states = cheapest_path(costs, lattice, memory_bytes=memory_bytes)
     if states is None:
         raise UsageError("Every path through these labels has probability zero. Replace -inf by a finite value.")
-    return np.where(states % 2, -1, states // 2 - 1)
+    return np.where(states % 3 == ON, states // 3 - 1, -1)

@@ -48,7 +48,7 @@ class Vocabulary:
     def encode(self, text: str) -> list[int] | None:
         """Return the classes that spell `text`, or None if some of it has none. Spaces need no class."""
         if self._encode is None:
-            return self._longest_matches(text)
+            return self._longest_matches(f" {text.lstrip()}")
         ids = self._encode(text)
         return ids if all(index < len(self) for index in ids) and self.decode(ids).split() == text.split() else None
 
