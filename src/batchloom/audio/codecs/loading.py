@@ -1,0 +1,73 @@
+"""From a name, a folder or stored files to a codec."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from batchloom.audio.codecs.base import DESCRIPTION_FILE, FORMAT_VERSION, Codec, DescribedCodec
+from batchloom.audio.codecs.mel import MelCodec
+from batchloom.errors import ModelError
+from batchloom.files import StrPath
+
+_IN_A_RUN = "assets/codec"
+_SHAPE = ("sample_rate", "frame_rate", "codebooks", "codebook_size")
+
+
+def load_codec(
+    source: StrPath | Mapping[str, bytes] | Codec, *, codebooks: int | None = None, device: str = "cpu"
+) -> Codec:
+    """Load a transformers codec by hub name or folder, a saved codec or a run's by folder, or `Codec.files()`.
+
+    `codebooks` keeps only the first few of a transformers codec's. The built-in codec ignores `device`.
+    """
+    if isinstance(source, Codec):
+        return source
+    if isinstance(source, Mapping):
+        return _from_files(source, "The stored codec", codebooks, device)
+    name = os.fspath(source)
+    files = {os.path.basename(file): file for file in local_files(name)}
+    if DESCRIPTION_FILE in files:
+        return _from_files({key: Path(file).read_bytes() for key, file in files.items()}, name, codebooks, device)
+    if "config.json" not in files and (os.path.exists(name) or os.path.isabs(name) or name.startswith(".")):
+        raise ModelError(
+            f"There is no codec at {name}. Give the folder of a transformers codec, of a saved codec or of a tts run."
+        )
+    from batchloom.audio.codecs.neural import NeuralCodec
+
+    return NeuralCodec.from_pretrained(name, codebooks=codebooks, device=device)
+
+
+def describe_codec(files: Mapping[str, bytes]) -> DescribedCodec:
+    """Return the rates and sizes of a stored codec, without loading its model."""
+    description = json.loads(files[DESCRIPTION_FILE])
+    return DescribedCodec(*(description[key] for key in _SHAPE))
+
+
+def local_files(name_or_path: str) -> list[str]:
+    """Return the files on this machine that define a codec; none for a hub name."""
+    folder = Path(name_or_path)
+    if (folder / _IN_A_RUN).is_dir():
+        folder /= _IN_A_RUN
+    return sorted(str(file) for pattern in ("*.json", "*.safetensors", "*.bin") for file in folder.glob(pattern))
+
+
+def _from_files(files: Mapping[str, bytes], location: str, codebooks: int | None, device: str) -> Codec:
+    try:
+        description = json.loads(files[DESCRIPTION_FILE])
+        if description["format_version"] > FORMAT_VERSION:
+            raise ModelError(f"{location} was saved by a newer batchloom. Upgrade batchloom.")
+        described = describe_codec(files)
+        if codebooks not in (None, described.codebooks):
+            raise ModelError(f"{location} was saved with {described.codebooks} codebooks. Leave `codebooks` out.")
+        if description["type"] == DescribedCodec.type_name:
+            return described
+        if description["type"] == MelCodec.type_name:
+            return MelCodec.from_files(files, described.sample_rate)
+    except (KeyError, TypeError, ValueError, SafetensorError) as error:
+        raise ModelError(f"{location} is incomplete or damaged ({error!r}). Save or copy the codec again.") from error
+    from batchloom.audio.codecs.neural import NeuralCodec
+
+    return NeuralCodec.from_files(files, codebooks=described.codebooks, device=device)

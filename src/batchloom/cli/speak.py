@@ -1,0 +1,91 @@
+"""`batchloom speak`."""
+
+from batchloom.cli.output import JsonFlag, print_json, printable
+from batchloom.errors import UsageError
+
+
+def speak(
+    run: str,
+    text: str,
+    /,
+    *,
+    out: str = "speech.wav",
+    reference: str | None = None,
+    reference_text: str = "",
+    description: str = "",
+    enable_instruction: bool = True,
+    language: str | None = None,
+    normalize: str | None = None,
+    max_seconds: float = 30.0,
+    temperature: float = 0.8,
+    top_k: int = 50,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    codec: str | None = None,
+    device: str = "auto",
+    json: JsonFlag = False,
+) -> None:
+    """Speak a text with a run that was trained on a tts recipe, and write a WAV file.
+
+    Parameters
+    ----------
+    run
+        The run's folder.
+    text
+        What to say.
+    out
+        The WAV file to write.
+    reference
+        An audio file to continue, in its voice. The result holds only the new speech.
+    reference_text
+        The reference's transcript.
+    description
+        A description of the voice, for a model that was trained with them.
+    enable_instruction
+        With a description, whether the reference's transcript is still part of the prompt.
+    language
+        The text's language, for the normaliser.
+    normalize
+        numbers or module:function. A run that was trained with `numbers` applies it unasked.
+    max_seconds
+        Stop here, if the model has not stopped.
+    temperature
+        0 always takes the likeliest code.
+    top_k
+        Draw from this many of the likeliest codes; 0 for all.
+    top_p
+        Draw from the likeliest codes that make up this share.
+    seed
+        Makes the result repeatable.
+    codec
+        The hub name or folder of the codec, for a run that was trained on ready-made codes.
+    device
+        auto, cpu, cuda or cuda:N.
+    """
+    from batchloom.inference import speaking
+
+    if not out.lower().endswith(".wav"):
+        raise UsageError(f"The speech is written as WAV, and {out} does not say so. End --out in .wav.")
+    speech = speaking.speak(
+        run,
+        text,
+        out,
+        reference=reference,
+        reference_text=reference_text,
+        description=description,
+        enable_instruction=enable_instruction,
+        language=language,
+        normalize=normalize,
+        max_seconds=max_seconds,
+        temperature=temperature,
+        top_k=top_k or None,
+        top_p=top_p,
+        seed=seed,
+        codec=codec,
+        device=device,
+    )
+    if json:
+        facts = {"seconds": speech.seconds, "sample_rate": speech.sample_rate, "frames": len(speech.codes)}
+        print_json({"out": out, "text": text, **facts, "stopped": speech.stopped})
+    else:
+        print(printable(f"Wrote {speech.seconds:.2f} s of speech to {out}."))

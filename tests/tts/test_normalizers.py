@@ -1,0 +1,113 @@
+import functools
+import json
+
+import pytest
+from support import write_recipe
+from tts_support import built, sample_texts, tts_recipe, utterance, write_codes
+
+import batchloom
+from batchloom.errors import RecipeError
+from batchloom.kinds.tts_numbers import spoken_numbers
+
+SOME = [({"transcript": "I am 21", "voice_description": "aged 21"}, [1]), ({"transcript": "21", "language": "de"}, [2])]
+
+
+def transcripts(recipe):
+    texts = sample_texts(built(recipe)[1])
+    return [text.split("<|text_prompt_start|>")[1].split("<|text_prompt_end|>")[0] for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("language", "written", "spoken"),
+    [
+        ("en", "25 to 30, or 1,200.", "twenty-five to thirty, or one thousand two hundred."),
+        ("en", "3.14 and -2 at 5%", "three point one four and minus two at five percent"),
+        (
+            "en",
+            "the 21st of May 1984, in the 1980s",
+            "the twenty-first of May nineteen eighty-four, in the nineteen eighties",
+        ),
+        ("en", "$1, $2.50 or $3 million", "one dollar, two dollars and fifty cents or three million dollars"),
+        ("en", "at 9:05, agent 007's MP3", "at nine oh five, agent zero zero seven's MP three"),
+        ("en", "pages 3-4, 2.0 or 1.50", "pages three-four, two point zero or one point five zero"),
+        ("unknown", "2 <laugh>", "two <laugh>"),
+        ("de-AT", "1.000 und 2,5 %", "eintausend und zwei Komma fünf Prozent"),
+        ("fr", "80 ans", "quatre-vingts ans"),
+        ("ja", "猫が3匹", "猫が三匹"),
+        ("sw", "paka 3", "paka 3"),
+    ],
+)
+def test_numbers_are_spelt_out(language, written, spoken):
+    assert spoken_numbers(written, language) == spoken
+
+
+def test_normalisation_is_off_by_default_goes_by_language_and_spares_descriptions(tmp_path):
+    folder = write_codes(tmp_path / "d", SOME)
+    assert transcripts(tts_recipe(tmp_path, folder)) == ["I am 21", "21"]
+    texts = sample_texts(built(tts_recipe(tmp_path, folder, normalize="numbers"))[1])
+    assert texts == [utterance("I am twenty-one", [1], "aged 21"), utterance("einundzwanzig", [2])]
+    assert transcripts(tts_recipe(tmp_path, folder, normalize="numbers", default_language="es"))[0] == "I am veintiuno"
+
+
+class Suffix:
+    def __init__(self, suffix):
+        self.suffix = suffix
+
+    def __call__(self, text):
+        return text + self.suffix
+
+    def apply(self, text, *, language=None):
+        return f"{text}{self.suffix}{language}"
+
+
+def test_any_callable_works_and_is_part_of_the_key(tmp_path):
+    def closure(suffix):
+        return lambda text: text + suffix
+
+    folder = write_codes(tmp_path / "d", [({"transcript": "a", "language": "de"}, [1])])
+    callables = {
+        "A": str.upper,
+        "a1": lambda text: text + "1",
+        "a2": lambda text: text + "2",
+        "a3": closure("3"),
+        "a4": closure("4"),
+        "a5": Suffix("5"),
+        "a6": Suffix("6"),
+        "a7de": Suffix("7").apply,
+        "a8de": Suffix("8").apply,
+        "9a": functools.partial(lambda prefix, text: prefix + text, "9"),
+        "0a": functools.partial(lambda prefix, text: prefix + text, "0"),
+        "de a": lambda text, tag: f"{tag} {text}",
+    }
+    for expected, function in callables.items():
+        assert transcripts(tts_recipe(tmp_path, folder, normalize=function)) == [expected]
+    assert not built(tts_recipe(tmp_path, folder, normalize=closure("3")))[0].rebuilt
+
+
+def test_a_recipe_with_a_lambda_is_saved_as_json_and_still_opens_its_store(tmp_path):
+    recipe = batchloom.Recipe.load(tts_recipe(tmp_path, write_codes(tmp_path / "d", SOME), normalize=lambda text: "x"))
+    expected, saved = sample_texts(built(recipe)[1]), json.loads(json.dumps(recipe.to_dict()))
+    assert sample_texts(batchloom.Loader(saved)) == expected
+    with pytest.raises(RecipeError, match="must be passed again"):
+        batchloom.build(saved | {"store": tmp_path / "other"})
+
+
+def test_a_normaliser_that_keeps_state_does_not_change_the_key(tmp_path):
+    seen = []
+    recipe = tts_recipe(tmp_path, write_codes(tmp_path / "d", SOME), normalize=lambda text: seen.append(text) or "x")
+    assert transcripts(recipe) == ["x", "x"] and len(seen) == 2
+
+
+def test_a_module_beside_the_recipe_is_used_and_watched(tmp_path):
+    recipe = write_recipe(tmp_path, **tts_recipe(tmp_path, write_codes(tmp_path / "d", SOME), normalize="mine:tidy"))
+    with pytest.raises(RecipeError, match="mine:tidy cannot be imported"):
+        batchloom.build(recipe)
+    for method, expected in (("upper", "I AM 21"), ("lower", "i am 21")):
+        (tmp_path / "mine.py").write_text(f"def tidy(text):\n    return text.{method}()\n")
+        assert transcripts(recipe)[0] == expected
+
+
+def test_a_failure_passes_the_text_through_and_is_counted(tmp_path):
+    recipe = tts_recipe(tmp_path, write_codes(tmp_path / "d", SOME), normalize=lambda text: str(2 * int(text)))
+    assert transcripts(recipe) == ["I am 21", "42"]
+    assert built(recipe)[0].notes["transcripts left as written because the normaliser failed"] == 1
