@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from batchloom.blocks import TOKENS
-from batchloom.inference.generation import _within_context
-from batchloom.inference.sampling import Sampling, sample_tokens
+from batchloom.inference.sampling import Sampling, sample_tokens, within_context
 from batchloom.inference.stepping import model_stepper
 from batchloom.jit import Array
 from batchloom.kinds.tts_layout import SpeechTokens, delayed, undelayed
@@ -36,7 +35,7 @@ class CodeSampler:
         results = sample_tokens(
             self.model,
             prompts,
-            max_new_tokens=_within_context(self.model, max(map(len, prompts)), frames * len(books) + 1),
+            max_new_tokens=within_context(self.model, max(map(len, prompts)), frames * len(books) + 1),
             sampling=self.sampling,
             stop_ids=[tokens.end_id],
             allowed_ids=lambda step: first_or_end if step and not step % len(books) else books[step % len(books)],
