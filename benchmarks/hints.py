@@ -4,7 +4,7 @@
 
 FOLDER is as for benchmarks/fsdd.py. Clips are strings of 4 to 6 random digits by one speaker, so the words cannot be
 guessed from each other; test strings use only recordings of the official test split. Both models get the same clips,
-noise, steps and seed. "Copying" is the error of a head that would just repeat the hint. This takes minutes on a GPU.
+noise, steps and seed. "Copying" is the error of a head that would just repeat the hint.
 """
 
 import argparse
@@ -13,8 +13,6 @@ import math
 import os
 import random
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 import jiwer
@@ -34,14 +32,16 @@ from batchloom.runs.devices import find_device
 RATE = 8000
 SNRS_DB = {"clean": math.inf, "0 dB": 0.0, "-5 dB": -5.0, "-10 dB": -10.0}
 MODEL = {
-    "layers": 3,
-    "width": 96,
-    "heads": 4,
-    "kernel_size": 15,
-    "subsampling_channels": 32,
-    "n_mels": 40,
+    "layers": 2,
+    "width": 64,
+    "heads": 2,
+    "kernel_size": 9,
+    "subsampling_factor": 8,
+    "subsampling_channels": 16,
+    "dropout": 0,
+    "n_mels": 32,
     "normalize": "all_features",
-    "freq_mask_bins": 8,
+    "freq_mask_bins": 5,
     "time_masks": 2,
     "noise": {"share": 0.8, "snr_db": [-12, 10]},
 }
@@ -69,13 +69,13 @@ def write_training_set(folder, strings):
     (folder / "train.jsonl").write_text("".join(lines))
 
 
-def recipe_for(work, head, steps, tokenizer):
+def recipe_for(work, head, steps):
     return {
-        "tokenizer": tokenizer,
+        "tokenizer": {"train": {"vocab_size": 300}},
         "store": str(work / "store"),
         "sources": {"strings": {"kind": "speech", "path": str(work / "train.jsonl"), "sample_rate": RATE}},
-        "batch": {"layout": "bucketed", "max_seconds": 160},
-        "train": {"model": MODEL | {"head": head}, "steps": steps, "learning_rate": 0.002, "checkpoint_every": 500},
+        "batch": {"layout": "bucketed", "max_seconds": 50},
+        "train": {"model": MODEL | {"head": head}, "steps": steps, "learning_rate": 0.003, "checkpoint_every": 500},
     }
 
 
@@ -128,19 +128,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
     parser.add_argument("--data", type=Path, default=Path(os.environ.get("BATCHLOOM_TEST_DATA", "."), "speech/fsdd"))
-    parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--train-strings", type=int, default=4000)
-    parser.add_argument("--test-strings", type=int, default=500)
-    parser.add_argument("--vocab-size", type=int, help="train a BPE tokenizer of this size; the default is bytes")
+    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--train-strings", type=int, default=3000)
+    parser.add_argument("--test-strings", type=int, default=400)
     arguments = parser.parse_args()
     work, generator = arguments.work.resolve(), random.Random(0)
 
     write_training_set(work, digit_strings(arguments.data / "train.jsonl", arguments.train_strings, generator))
-    tokenizer = {"train": {"vocab_size": arguments.vocab_size}} if arguments.vocab_size else "bytes"
-    recipes = {work / head: recipe_for(work, head, arguments.steps, tokenizer) for head in ("plain", "hint")}
-    batchloom.build(recipes[work / "plain"], workers=1)
-    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        list(pool.map(batchloom.train, recipes.values(), recipes))
+    batchloom.build(recipe_for(work, "plain", arguments.steps), workers=1)
+    for head in ("hint", "plain"):
+        batchloom.train(recipe_for(work, head, arguments.steps), work / head)
 
     strings = digit_strings(arguments.data / "test.jsonl", arguments.test_strings, generator)
     texts = [text for _, text in strings]

@@ -58,7 +58,10 @@ class SoundFileDecoder:
         if start >= self._file.frames:
             return
         if start:
-            self._file.seek(start)
+            # An MP3 frame draws on bits in the frames before it, and is silent until the decoder has seen them.
+            run_up = min(start, self.sample_rate) if self._file.format == "MP3" else 0
+            self._file.seek(start - run_up)
+            self._file.read(run_up, dtype="float32")
         stop = self._file.frames if count is None else min(start + count, self._file.frames)
         while start < stop:
             block = self._file.read(min(block_frames, stop - start), dtype="float32", always_2d=True)

@@ -5,12 +5,13 @@ import posixpath
 import string
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from batchloom.errors import BadRecord
-from batchloom.files import digest_bytes, filesystem, is_url
+from batchloom.files import digest_bytes, is_file, is_url, map_requests
 from batchloom.jit import Array
 from batchloom.kinds.base import Context, Inputs, Kind, Rejected, SourceOptions
 from batchloom.kinds.clip_datasets import find_listings, read_listing
@@ -155,7 +156,9 @@ class ClipKind(Kind[ClipOptionsT]):
             if not cls._embeds_audio(options, file)
             for source in cls._sources(options, file, base)
         }
-        return Inputs(files, [source for source in audio if isinstance(source, str) and _is_file(source)])
+        paths = [source for source in audio if isinstance(source, str)]
+        found = map_requests(_is_readable, paths) if any(map(is_url, paths)) else map(_is_readable, paths)
+        return Inputs(files, list(compress(paths, found)))
 
     @classmethod
     def work_bytes(cls, options: ClipOptionsT, file: InputFile) -> int:
@@ -224,12 +227,10 @@ def audio_source(options: ClipOptions, record: dict[str, Any], file: InputFile, 
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise wrong_type(options.names_of("audio")[0], value, "an audio file's path or bytes")
     beside_listing = resolve(as_text(value, options.names_of("audio")[0]), posixpath.dirname(file.location))
-    if is_url(beside_listing) or _is_file(beside_listing):
+    if is_url(beside_listing) or is_file(beside_listing):
         return beside_listing
-    return beside_recipe if _is_file(beside_recipe := resolve(value, base)) else beside_listing
+    return beside_recipe if is_file(beside_recipe := resolve(value, base)) else beside_listing
 
 
-def _is_file(location: str) -> bool:
-    if is_url(location):
-        return bool(filesystem(location).isfile(location))
-    return os.path.isfile(location) and os.access(location, os.R_OK)
+def _is_readable(location: str) -> bool:
+    return is_file(location) and (is_url(location) or os.access(location, os.R_OK))

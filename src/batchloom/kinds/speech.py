@@ -54,6 +54,13 @@ class _Utterance(NamedTuple):
     language: str
 
 
+class _ClipTable(SampleTable):
+    @property
+    def trained_tokens(self) -> int:
+        """CTC predicts a transcript's first token too."""
+        return len(self.tokens)
+
+
 class SpeechKind(ClipKind[SpeechOptions]):
     options_type = SpeechOptions
 
@@ -83,7 +90,7 @@ class SpeechKind(ClipKind[SpeechOptions]):
             extras = {WAVEFORM: value.waveform, TEXT: np.frombuffer(value.text.encode(), np.uint8)}
             extras |= {HINT: hint} if len(hint) else {}
             records.append([Sample(ids, [BlockSpan(TRANSCRIPT, len(ids), True)], extras, len(value.waveform))])
-        return SampleTable.of_records(records)
+        return _ClipTable.of_records(records)
 
     def _tidy(self, text: str) -> str:
         text = " ".join(text.split())
