@@ -153,6 +153,16 @@ def remote_info(url: str) -> dict[str, Any]:
     return cast(dict[str, Any], with_retries(lambda: system.info(url), url))
 
 
+def is_file(location: str) -> bool:
+    """Return whether a path or URL is a file. fsspec's own answer is also False when the server is away."""
+    if not is_url(location):
+        return os.path.isfile(location)
+    try:
+        return bool(remote_info(location)["type"] == "file")
+    except FileNotFoundError:
+        return False
+
+
 def remote_stamp(url: str, info: Mapping[str, Any]) -> str | None:
     """Return a text that changes when a remote file does, or None if its server gives nothing of the kind."""
     versions = [str(info[key]) for key in _VERSION_KEYS if info.get(key)]

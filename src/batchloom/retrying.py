@@ -35,6 +35,11 @@ def give_up_when(event: threading.Event) -> None:
     _this_thread.unwanted = event
 
 
+def is_exiting() -> bool:
+    """Return whether the interpreter is waiting for its threads to end, which comes before `atexit` is run."""
+    return bool(getattr(threading, "_SHUTTING_DOWN", False))
+
+
 def with_retries(action: Callable[[], Result], url: str, *, verb: str = "read", seconds: float | None = None) -> Result:
     """Return `action()`, trying for up to `seconds`. Raises `FileNotFoundError` or `RemoteError`, and nothing else."""
     server = "/".join(url.split("/")[:3])
@@ -59,7 +64,7 @@ def with_retries(action: Callable[[], Result], url: str, *, verb: str = "read", 
                 deadline = time.monotonic() + seconds
                 logger.warning("%s. Trying again for up to %g s.", problem, seconds)
             left = deadline - time.monotonic()
-            if left <= 0 or unwanted.wait(min(left, _jitter.uniform(pause / 2, pause))):
+            if left <= 0 or unwanted.wait(min(left, _jitter.uniform(pause / 2, pause))) or is_exiting():
                 raise RemoteError(
                     f"{problem}. Gave up after {seconds:g} s. Check the endpoint and the network, then try again."
                 ) from error
@@ -101,16 +106,26 @@ def _is_lasting(error: BaseException) -> bool:
 
 
 class RetryingReader(io.RawIOBase):
-    """A remote file. After a passing error, reading goes on from where it was."""
+    """A remote file. After a passing error, reading goes on from where it was.
+
+    A `RemoteError` is raised again on closing: a decoder written in C takes it for the end of a damaged file.
+    """
 
     def __init__(self, system: Any, url: str, seconds: float | None = None) -> None:
         self._url, self._seconds, self._place = url, seconds, 0
+        self._failure: RemoteError | None = None
         self._file: Any = None  # `close` runs even if opening fails.
         system.invalidate_cache(url)
         self._file = self._retried(lambda: system.open(url, "rb", block_size=_BLOCK_BYTES))
 
     def _retried(self, action: Callable[[], Any]) -> Any:
-        return with_retries(action, self._url, seconds=self._seconds)
+        if self._failure is not None:
+            raise self._failure
+        try:
+            return with_retries(action, self._url, seconds=self._seconds)
+        except RemoteError as error:
+            self._failure = error if self._file is not None else None
+            raise
 
     def readable(self) -> bool:
         return True
@@ -140,3 +155,6 @@ class RetryingReader(io.RawIOBase):
         if self._file is not None:
             self._file.close()
         super().close()
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure

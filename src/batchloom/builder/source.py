@@ -41,7 +41,9 @@ class SourceBuild:
         self._receipt_entries: dict[str, FileEntry] = {}
         self._kind = kind_named(task.options.kind)
         self._receipts: dict[Split, list[str]] = {split: [] for split in SPLITS}
-        self.input_bytes = sum(file.size for files in inputs.files.values() for file in files)
+        self.input_bytes = sum(
+            self._kind.work_bytes(task.options, file) for files in inputs.files.values() for file in files
+        )
         least, most = self._kind.job_bytes
         self.job_bytes = task.options.shard_bytes or min(max(least, self.input_bytes // _JOBS_AIMED_AT), most)
 

@@ -70,8 +70,11 @@ def clean(recipe: RecipeLike, *more: RecipeLike, only: bool = False, dry_run: bo
     folder = store.folder
     if others := {open_store(item).folder.location for item in recipes} - {folder.location}:
         raise UsageError(f"The recipes have different stores, {folder.location} and {min(others)}. Clean each alone.")
-    if not (folder.listing("assets") or store.manifest()):
-        raise StoreError(f"There is no store at {folder.location}. {recipes[0].build_hint}")
+    if store.manifest() is None:
+        raise StoreError(
+            f"There is no store at {folder.location}, or it has no manifest to say what is in use. "
+            f"{recipes[0].build_hint}"
+        )
     with folder.locked():
         # Listed first: whatever a build without a lock publishes meanwhile is then in the manifest too.
         groups: dict[str, dict[str, Listed]] = defaultdict(dict)

@@ -17,7 +17,7 @@ import numpy as np
 from batchloom.batches.base import Collator
 from batchloom.errors import BatchloomError
 from batchloom.plan import Position, Stream
-from batchloom.retrying import give_up_when
+from batchloom.retrying import give_up_when, is_exiting
 from batchloom.store.cache import Cache
 
 logger = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ class _Fetcher:
 
     def _fetch(self, aim: tuple[int, int]) -> None:
         def download(number: int) -> None:
-            if aim == self._aim and not self._unwanted.is_set() and threading.main_thread().is_alive():
+            if aim == self._aim and not self._unwanted.is_set() and not is_exiting():
                 stored, shard = self._shards.owner(number)
                 stored.fetch(stored.manifest.shards[shard])
 

@@ -7,7 +7,7 @@ The header and every column start on a page boundary. Numbers are little-endian.
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from batchloom.store.pages import PAGE_BYTES, is_intact, page_sums
 
 _MAGIC = b"BLOOMCOL"
 _WRITE_BYTES = 4 << 20
+_STRETCH_BYTES = 8 * PAGE_BYTES
 _MEND = "Run `batchloom verify`, then `batchloom build` to mend it."
 
 
@@ -122,3 +123,27 @@ class ColumnFile:
 
     def damaged(self) -> StoreError:
         return StoreError(f"{self.path} is truncated or damaged. {self._remedy}")
+
+
+class RangedColumnFile(ColumnFile):
+    """A file elsewhere, of which `read_range(start, stop)` fetches the pages that are read and their sums."""
+
+    def __init__(self, url: str, size: int, read_range: Callable[[int, int], bytes]) -> None:
+        self._read_range, self._fetched = read_range, set[int]()
+        self._memory = np.zeros(size, np.uint8)  # The system backs only the parts that are written.
+        super().__init__(url, size, mapping=pyarrow.py_buffer(self._memory))
+
+    def _verified(self, start: int, stop: int) -> Array:
+        sums_at = self.sums_address - self.address
+        stretches = range(start // _STRETCH_BYTES, -(-min(stop, sums_at) // _STRETCH_BYTES))
+        if not self._fetched.issuperset(stretches):
+            first, end = stretches.start * _STRETCH_BYTES, min(stretches.stop * _STRETCH_BYTES, sums_at)
+            self._fetch(first, end)
+            self._fetch(sums_at + 4 * first // PAGE_BYTES, sums_at + 4 * end // PAGE_BYTES)
+            self._fetched.update(stretches)
+        return super()._verified(start, stop)
+
+    def _fetch(self, start: int, stop: int) -> None:
+        if len(data := self._read_range(start, stop)) != stop - start:
+            raise self.damaged()
+        self._memory[start:stop] = np.frombuffer(data, np.uint8)

@@ -48,6 +48,9 @@ class Folder(Protocol):
     def columns(self, name: str, entry: FileEntry, mapping: Any = None) -> ColumnFile:
         """Map a file of columns, unless its `mapping` from an earlier call is given."""
 
+    def peek(self, name: str, entry: FileEntry) -> ColumnFile:
+        """Open a file of columns to `read` a little of it, without bringing all of it to this machine."""
+
     def listing(self, prefix: str) -> dict[str, Listed]:
         """Return all files below `prefix` by name."""
 
@@ -98,6 +101,9 @@ class LocalFolder:
 
     def columns(self, name: str, entry: FileEntry, mapping: Any = None) -> ColumnFile:
         return ColumnFile(self.local_path(name), entry.size, mapping=mapping)
+
+    def peek(self, name: str, entry: FileEntry) -> ColumnFile:
+        return self.columns(name, entry)
 
     def listing(self, prefix: str) -> dict[str, Listed]:
         listed = {}

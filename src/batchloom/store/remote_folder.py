@@ -1,5 +1,6 @@
 """A store at an fsspec URL, read through a local cache."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -22,7 +23,7 @@ from batchloom.files import (
 from batchloom.retrying import RemoteError, http_status, with_retries
 from batchloom.store.cache import Cache
 from batchloom.store.cache_options import CacheOptions
-from batchloom.store.columns import ColumnFile
+from batchloom.store.columns import ColumnFile, RangedColumnFile
 from batchloom.store.entries import FileEntry
 from batchloom.store.folder import Listed
 from batchloom.store.manifest import SOURCE_MANIFEST
@@ -91,9 +92,10 @@ class RemoteFolder:
             with open_binary(self._url(name), retry_seconds=self._seconds) as file:
                 yield from iter(partial(file.read, _BLOCK_BYTES), b"")
         except FileNotFoundError as error:
-            raise StoreError(
-                f"{self._url(name)} is missing from the store. Run `batchloom build` to write it again."
-            ) from error
+            raise self._missing(name) from error
+
+    def _missing(self, name: str) -> StoreError:
+        return StoreError(f"{self._url(name)} is missing from the store. Run `batchloom build` to write it again.")
 
     def columns(self, name: str, entry: FileEntry, mapping: Any = None) -> ColumnFile:
         remedy = f"It is the cached copy of {self._url(name)}. Start again, and it is fetched anew."
@@ -110,6 +112,20 @@ class RemoteFolder:
                     raise
                 checked_again |= not was_evicted
                 self._cache.distrust(entry)
+
+    def peek(self, name: str, entry: FileEntry) -> ColumnFile:
+        def read_range(start: int, stop: int) -> bytes:
+            try:
+                data = self._request(
+                    "read", name, lambda system, url: bytes(system.cat_file(url, start=start, end=stop))
+                )
+            except FileNotFoundError as error:
+                raise self._missing(name) from error
+            return data[start:stop] if len(data) == entry.size else data  # A web server may ignore the range.
+
+        if os.path.exists(self._cache.path(entry)):
+            return self.columns(name, entry)
+        return RangedColumnFile(self._url(name), entry.size, read_range)
 
     def listing(self, prefix: str) -> dict[str, Listed]:
         def find(system: Any, url: str) -> dict[str, Listed]:
@@ -135,12 +151,16 @@ class RemoteFolder:
 
             def is_intact(entry: FileEntry) -> bool:
                 name = f"{prefix}/{entry.name}"
-                if (file := listed.get(name)) is None or file.size != entry.size:
+                file = listed.get(name, Listed(-1, 0))  # A web server may list nothing, and still have the file.
+                if not reread and file.size != entry.size:
                     return False
                 stamp = file.version and f"{file.version}|{file.modified}"
                 digest = None if reread else known.get(stamp or "")
                 if digest is None and (reread or file.modified >= sealed):
-                    digest = digest_file(self._url(name), retry_seconds=self._seconds)
+                    try:
+                        digest = digest_file(self._url(name), retry_seconds=self._seconds)
+                    except FileNotFoundError:
+                        return False
                 if stamp and digest:
                     settled[stamp] = digest
                 return digest in (None, entry.digest)

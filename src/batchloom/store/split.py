@@ -2,23 +2,25 @@
 
 import threading
 from bisect import bisect_right
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from batchloom.files import map_requests
 from batchloom.jit import Array
 from batchloom.plan import Histogram
 from batchloom.store.columns import ColumnFile
-from batchloom.store.entries import FileEntry
+from batchloom.store.entries import FileEntry, ShardEntry
 from batchloom.store.manifest import SourceManifest, Split
 from batchloom.store.samples import Sample
 from batchloom.store.shard import Shard
 from batchloom.store.store import Store
 
+Result = TypeVar("Result")
 # An open shard takes some kilobytes, so only this many are kept. The others stay mapped, and are quick to open.
 _RECENT_SHARDS = 512
 
@@ -83,13 +85,24 @@ class StoredSplit:
 
     def shard(self, number: int) -> Shard:
         if (shard := self._recent.get(number)) is None:
-            block_types = [self.source.block_types[code] for code in self.manifest.shards[number].block_types]
-            shard = Shard(self.shard_file(number), block_types)
+            shard = self._as_shard(self.shard_file(number), self.manifest.shards[number])
             if self.keeps_mappings:
                 if len(self._recent) >= _RECENT_SHARDS:
                     self._recent = {}
                 self._recent[number] = shard
         return shard
+
+    def _as_shard(self, file: ColumnFile, entry: ShardEntry) -> Shard:
+        return Shard(file, [self.source.block_types[code] for code in entry.block_types])
+
+    def survey(self, look: Callable[[Shard, ShardEntry], Result]) -> list[Result]:
+        """Return `look(shard, entry)` for every shard. From a store at a URL, only what it reads is downloaded."""
+        folder = self._store.folder
+
+        def visit(entry: ShardEntry) -> Result:
+            return look(self._as_shard(folder.peek(self._name(entry), entry), entry), entry)
+
+        return list((map if folder.cache is None else map_requests)(visit, self.manifest.shards))
 
     def _locate(self, sample: int) -> tuple[int, int]:
         shard = bisect_right(self.shard_starts, sample) - 1

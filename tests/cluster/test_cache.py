@@ -1,0 +1,221 @@
+"""The cache and the loader on a store at a URL, with fsspec's in-memory file system as the server."""
+
+import errno
+import os
+import random
+import threading
+import uuid
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import fsspec
+import pytest
+from cluster_support import flip_byte, wait_until, write_documents
+from support import built_recipe, fingerprint, take, write_recipe
+
+import batchloom
+from batchloom.errors import RecipeError, StoreError
+from batchloom.files import digest_bytes
+from batchloom.store import FileEntry
+from batchloom.store.cache import Cache
+from batchloom.store.remote_folder import RemoteFolder
+
+SOURCES = {"a": {"kind": "text", "path": "a.jsonl", "shard_bytes": 8000}}
+
+
+def blob(number, size=1000):
+    data = random.Random(number).randbytes(size)
+    return FileEntry(name=str(number), digest=digest_bytes(data), size=size), data
+
+
+def fetch(cache, number, size=1000):
+    entry, data = blob(number, size)
+    return cache.fetch(entry, lambda: [data])
+
+
+def held(folder):
+    return {path.name: path.stat().st_size for path in folder.glob("*.copy*")}
+
+
+def test_the_cache_evicts_as_a_plain_list_of_least_recent_use_does(tmp_path):
+    (tmp_path / "mine.txt").write_bytes(bytes(9000))
+    caches, chance, model = [Cache(str(tmp_path), 5000) for _ in range(2)], random.Random(0), {}
+    for _ in range(150):
+        number = chance.randrange(12)
+        entry, data = blob(number, 300 + 100 * number)
+        assert Path(fetch(chance.choice(caches), number, entry.size)).read_bytes() == data
+        model.pop(f"{entry.digest}.copy", None)
+        while sum(model.values()) + entry.size > 5000:
+            del model[next(iter(model))]
+        model[f"{entry.digest}.copy"] = entry.size
+        assert held(tmp_path) == model
+    assert (tmp_path / "mine.txt").exists()
+
+
+def test_of_many_that_ask_at_once_one_downloads(tmp_path):
+    (entry, data), downloads, together = blob(0), [], threading.Barrier(6)
+
+    def ask(_):
+        together.wait()
+        return Cache(str(tmp_path), 5000).fetch(entry, lambda: downloads.append(1) or [data])
+
+    with ThreadPoolExecutor(6) as pool:
+        assert len(set(pool.map(ask, range(6)))) == 1
+    assert len(downloads) == 1
+
+
+def test_downloads_under_way_count_against_the_bound(tmp_path):
+    cache, under_way, most, lock = Cache(str(tmp_path), 2500), [0], [0], threading.Lock()
+
+    def ask(number):
+        entry, data = blob(number)
+
+        def download():
+            with lock:
+                under_way[0] += 1
+                most[0] = max(most[0], under_way[0])
+            threading.Event().wait(0.02)
+            with lock:
+                under_way[0] -= 1
+            return [data]
+
+        return cache.fetch(entry, download)
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(ask, range(12)))
+    assert most[0] <= 2 and sum(held(tmp_path).values()) <= 2500
+
+
+def test_what_a_crash_leaves_is_reclaimed(tmp_path):
+    path = Path(fetch(Cache(str(tmp_path), 3000), 0))
+    path.write_bytes(bytes(1000))  # As after a power cut.
+    for number in (1, 2):
+        (tmp_path / f"{blob(number)[0].digest}.copy.partial").write_bytes(bytes(1000))
+    (tmp_path / "locks/used").write_text("")
+    restarted = Cache(str(tmp_path), 3000)
+    assert [Path(fetch(restarted, number)).read_bytes() for number in (0, 1, 3)] == [blob(n)[1] for n in (0, 1, 3)]
+    assert sorted(held(tmp_path)) == sorted(f"{blob(number)[0].digest}.copy" for number in (0, 1, 3))
+
+
+def test_wrong_bytes_a_huge_file_and_a_full_disk_leave_nothing_in_the_cache(tmp_path, monkeypatch):
+    cache, (entry, data) = Cache(str(tmp_path), 3000), blob(0)
+    for wrong in (flip_byte(data, 5), data[:-1], data * 9):
+        assert cache.fetch(entry, lambda wrong=wrong: [wrong]) is None
+    with pytest.raises(StoreError, match=r"Raise the recipe's `cache\.size`"):
+        fetch(cache, 1, 3001)
+
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "replace", no_space)
+    with pytest.raises(StoreError, match=r"Cannot write to the cache .* No space left"):
+        fetch(cache, 0)
+    assert not held(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    """Return a function that gives two recipes with the same 32 shards: one local, one at a URL."""
+    folder, url = tmp_path_factory.mktemp("stores"), f"memory://{uuid.uuid4().hex}"
+    write_documents(folder / "a.jsonl", 1200)
+    for store in ("local", url):
+        built_recipe(folder, sources=SOURCES, store=store)
+    total = sum(path.stat().st_size for path in folder.glob("local/sources/*/*.shard"))
+
+    def recipes(cache, share=0.25, **batch):
+        common = {"sources": SOURCES, "batch": {"rows": 2, "length": 512} | batch}
+        cache = {"path": cache, "size": int(total * share)}
+        return write_recipe(folder, store="local", **common), write_recipe(
+            folder, "url.yaml", store=url, cache=cache, **common
+        )
+
+    yield recipes
+    fsspec.filesystem("memory").rm(url, recursive=True)
+
+
+@pytest.fixture
+def downloads(monkeypatch):
+    counts, download = Counter(), RemoteFolder._download
+
+    def counted(self, name):
+        counts[name.rpartition("/")[2]] += 1
+        return download(self, name)
+
+    monkeypatch.setattr(RemoteFolder, "_download", counted)
+    return counts
+
+
+def test_threads_collate_the_right_batches_while_their_shards_are_evicted(stores, tmp_path, downloads, caplog):
+    local, remote = stores(tmp_path, 0.1)
+    got = take(batchloom.Loader(remote, workers=3), 40)
+    assert list(map(fingerprint, got)) == list(map(fingerprint, take(batchloom.Loader(local), 40)))
+    assert max(downloads.values()) > 1
+    assert caplog.text.count("shards will be downloaded many times") == 1
+
+
+def test_the_settings_that_the_warning_offers_download_each_shard_once(stores, tmp_path, downloads, caplog):
+    take(batchloom.Loader(stores(tmp_path / "first")[1]), 1)
+    wait_until(lambda: caplog.records, "the warning")
+    group, window = caplog.records[0].args[2:]
+    downloads.clear()
+    list(batchloom.Loader(stores(tmp_path / "second", shuffle_shards=group, window=window)[1]))
+    assert len(downloads) > 30 and set(downloads.values()) == {1}
+
+
+def test_shards_are_fetched_before_their_turn_but_not_beyond_the_cache(stores, tmp_path, downloads):
+    loader = batchloom.Loader(stores(tmp_path, shuffle_shards=2, window=40)[1])
+    batches = iter(loader)
+    next(batches)
+    wait_until(
+        lambda: not any(thread.name.startswith("batchloom-fetch") for thread in threading.enumerate()), "fetching"
+    )
+    fetched = sum(name.endswith(".shard") for name in downloads)
+    assert 4 < fetched <= 8
+    assert len(held(tmp_path)) == fetched + 1  # And the index: nothing has been evicted.
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux's list of a process's mappings")
+def test_no_evicted_shard_stays_mapped(stores, tmp_path):
+    batches = list(batchloom.Loader(stores(tmp_path, shuffle_shards=2, window=40)[1]))
+    loader = batchloom.Loader(stores(tmp_path, shuffle_shards=2, window=40)[1])
+    batches += list(loader)
+    mapped = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line]
+    assert batches and 1 <= len(mapped) <= 2  # The two loaders' indexes.
+
+
+def test_a_damaged_copy_is_never_used_and_the_next_loader_replaces_it(stores, tmp_path):
+    local, remote = stores(tmp_path, 2)
+    running = batchloom.Loader(remote)
+    expected = list(map(fingerprint, running))
+    for path in tmp_path.glob("*.copy"):
+        if path.stat().st_size > 15_000:
+            data = path.read_bytes()
+            path.write_bytes(flip_byte(data, len(data) // 2))
+    with pytest.raises(StoreError, match="cached copy of memory://"):
+        list(running)
+    assert list(map(fingerprint, batchloom.Loader(remote))) == expected
+    assert expected == list(map(fingerprint, batchloom.Loader(local)))
+
+
+def test_a_survey_reads_the_same_and_downloads_no_shard(stores, tmp_path, downloads):
+    def look(shard, entry):
+        return entry.first_record, shard.sample(entry.samples - 1).tokens.tolist(), shard.file.read("hashes").tolist()
+
+    local, remote = (batchloom.Loader(recipe).sources["a"].stored for recipe in stores(tmp_path))
+    assert remote.survey(look) == [look(local.shard(n), entry) for n, entry in enumerate(local.manifest.shards)]
+    assert list(downloads) == ["train.index"]
+
+
+def test_the_cache_is_no_part_of_a_state(stores, tmp_path):
+    local, remote = stores(tmp_path, shuffle_shards=2, window=40)
+    first, second = batchloom.Loader(local), batchloom.Loader(remote)
+    take(first, 17)
+    second.load_state_dict(first.state_dict())
+    assert list(map(fingerprint, take(second, 20))) == list(map(fingerprint, take(first, 20)))
+
+
+def test_a_cache_size_has_units_and_a_wrong_one_names_its_line(tmp_path):
+    assert batchloom.Recipe.load({"sources": SOURCES, "cache": {"size": "1.5GB"}}).cache.size == 1_500_000_000
+    with pytest.raises(RecipeError, match=r"line 2: cache\.size"):
+        batchloom.Recipe.load(write_recipe(tmp_path, cache={"size": "plenty"}, sources=SOURCES))

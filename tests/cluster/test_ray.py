@@ -1,0 +1,129 @@
+"""Builds on a real Ray instance that only this machine can reach."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from ipaddress import ip_address
+
+import psutil
+import pytest
+from cluster_support import is_running, wait_until, write_documents
+from support import built_recipe, store_files, write_recipe
+
+import batchloom
+from batchloom.errors import InputError, StoreError, UsageError
+
+ray = pytest.importorskip("ray")
+
+HEAD = """
+import sys
+from batchloom.builder.ray_engine import private_cluster
+
+with private_cluster(2) as address:
+    print(address, flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _own_ray_settings():
+    # A short folder, because Ray puts its sockets there.
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        patch.delenv("RAY_ADDRESS", raising=False)
+        patch.setenv("RAY_TMPDIR", folder)
+        patch.setenv("RAY_AUTH_TOKEN", "dummy-token")
+        yield
+
+
+@pytest.fixture(scope="module")
+def cluster(_own_ray_settings):
+    """The address of a cluster in other processes, and the process that started it."""
+    with subprocess.Popen([sys.executable, "-c", HEAD], stdin=-1, stdout=-1, text=True) as head:
+        yield head.stdout.readline().strip(), psutil.Process(head.pid)
+
+
+def make_recipes(folder, count):
+    """Build a local store, and return its files and a recipe for another store."""
+    write_documents(folder / "a.jsonl", count)
+    write_documents(folder / "held.jsonl", 40, seed=1)
+    source = {"kind": "text", "path": "a.jsonl", "shard_bytes": 8000}
+    sources = {"a": source | {"validation": 0.1}, "b": source | {"validation": "held.jsonl"}}
+    built_recipe(folder, sources=sources, store="local")
+    return store_files(folder / "local"), write_recipe(folder, sources=sources, store="ray")
+
+
+def is_loopback(address):
+    found = ip_address(address.ip)
+    return (getattr(found, "ipv4_mapped", None) or found).is_loopback
+
+
+def test_a_private_cluster_stays_on_loopback_builds_the_same_bytes_and_ends(tmp_path):
+    expected, recipe = make_recipes(tmp_path, 200)
+    before, started, commands, addresses = set(psutil.Process().children(recursive=True)), set(), set(), set()
+
+    def look_around(*_):
+        for process in set(psutil.Process().children(recursive=True)) - before:
+            with suppress(psutil.NoSuchProcess):
+                started.add(process)
+                commands.update(map(os.path.basename, process.cmdline()))
+                addresses.update(end for link in process.net_connections() for end in (link.laddr, link.raddr) if end)
+
+    batchloom.build(recipe, engine="ray", workers=1, progress=look_around)
+    assert store_files(tmp_path / "ray") == expected
+    assert addresses and all(map(is_loopback, addresses))
+    assert {"raylet", "gcs_server"} <= commands
+    assert "dashboard.py" not in commands  # The process that asks the clouds' metadata servers.
+    assert not ray.is_initialized()
+    wait_until(lambda: not any(map(is_running, started)), "Ray to end")
+
+
+def test_the_store_is_the_same_when_a_worker_is_killed_halfway(cluster, tmp_path):
+    (address, head), (expected, recipe), killed = cluster, make_recipes(tmp_path, 1000), []
+
+    def kill_a_busy_worker(_, done, total):
+        if not killed and done > total / 2:
+            for process in head.children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    if not killed and "ray::_run_on_worker" in process.cmdline():
+                        process.kill()
+                        killed.append(process)
+
+    batchloom.build(recipe, engine="ray", address=address, workers=40, progress=kill_a_busy_worker)
+    assert killed and store_files(tmp_path / "ray") == expected
+    assert head.is_running()
+
+
+def test_the_command_line_builds_on_a_cluster_and_names_a_bad_record(cluster, tmp_path, cli):
+    expected, recipe = make_recipes(tmp_path, 100)
+    status, output, _ = cli("build", recipe, "--engine", "ray", "--address", cluster[0], "--json")
+    assert status == 0 and json.loads(output)["sources"]["a"]["read"] == 100
+    assert store_files(tmp_path / "ray") == expected
+    with open(tmp_path / "a.jsonl", "a") as file:
+        file.write("{not json\n")
+    with pytest.raises(InputError, match=r"^\S+a\.jsonl, line 101: malformed JSON") as caught:
+        batchloom.build(recipe, engine="ray", address=cluster[0])
+    assert "Traceback" not in str(caught.value)
+
+
+def test_a_node_that_cannot_see_the_store_says_so(tmp_path):
+    from batchloom.builder.jobs import Job, Task
+    from batchloom.builder.ray_engine import _run_on_worker
+    from batchloom.store import Store, open_folder
+
+    task = Task("", "", Store(open_folder(str(tmp_path / "elsewhere"))), None, {}, "")
+    with pytest.raises(StoreError, match="cannot see the store"):
+        _run_on_worker(Job(task, "train", 0, []), None)
+
+
+def test_an_address_needs_the_engine_and_a_finished_store_starts_no_cluster(tmp_path, monkeypatch):
+    write_documents(tmp_path / "a.jsonl", 10)
+    recipe = built_recipe(tmp_path, sources={"a": {"kind": "text", "path": "a.jsonl"}})
+    with pytest.raises(UsageError, match="is for the engine ray"):
+        batchloom.build(recipe, address="127.0.0.1:1")
+    with pytest.raises(UsageError, match="Did you mean 'ray'"):
+        batchloom.build(recipe, engine="rays")
+    monkeypatch.delattr(ray, "init")
+    assert not batchloom.build(recipe, engine="ray").sources["a"].rebuilt

@@ -1,0 +1,254 @@
+"""A real S3 server on loopback, a relay in front of it that counts bytes and can fail, and small corpora."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import threading
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+HOST = "127.0.0.1"
+KEY, SECRET = "dummy-key", "dummy-secret"
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
+
+
+def wait_until(condition, what, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.005)
+    return result
+
+
+def s3_environment(port):
+    """Everything that botocore would otherwise look for in a home folder or at a metadata address."""
+    return {
+        "AWS_ENDPOINT_URL": f"http://{HOST}:{port}",
+        "AWS_ENDPOINT_URL_S3": f"http://{HOST}:{port}",
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AWS_MAX_ATTEMPTS": "1",  # So that it is batchloom that retries.
+        "NO_PROXY": HOST,
+        "no_proxy": HOST,
+    }
+
+
+class S3Server:
+    """SeaweedFS, with one bucket, `test`. It can be killed and started again with its data."""
+
+    def __init__(self, folder):
+        self.folder, self._process = Path(folder), None
+        services = [
+            f"{service}.port{grpc}" for service in ("s3", "master", "volume", "filer") for grpc in ("", ".grpc")
+        ]
+        self._ports = dict(zip(services, free_ports(len(services)), strict=True))
+        self.port = self._ports["s3.port"]
+        identity = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
+        (self.folder / "data").mkdir(parents=True)
+        (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+
+    def start(self):
+        flags = self._ports | {
+            "dir": "data",
+            "ip": HOST,
+            "ip.bind": HOST,
+            "s3": "true",
+            "s3.config": "s3.json",
+            "s3.port.iceberg": 0,
+            "s3.localSocket": "s3.sock",
+            "filer.localSocket": "filer.sock",
+            "master.telemetry": "false",
+            "master.volumeSizeLimitMB": 512,
+            "master.electionTimeout": "200ms",
+            "master.heartbeatInterval": "50ms",
+            "volume.max": 32,
+        }
+        command = [shutil.which("weed"), "server", *(f"-{flag}={value}" for flag, value in flags.items())]
+        with open(self.folder / "log", "ab") as log:
+            self._process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+        wait_until(self._is_ready, "SeaweedFS")
+
+    def _is_ready(self):
+        assert self._process.poll() is None, (self.folder / "log").read_text()[-2000:]
+        time.sleep(0.2)
+        try:
+            socket.create_connection((HOST, self.port)).close()
+            client = self.client()
+            if not client.exists("test"):
+                client.mkdir("test")
+            client.pipe_file("test/ready", b"ready")
+        except OSError:
+            return False
+        return True
+
+    def client(self):
+        """A connection of the test's own, which does not pass through a relay."""
+        import s3fs
+
+        endpoint = f"http://{HOST}:{self.port}"
+        return s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=endpoint, use_listings_cache=False)
+
+    def files(self, url):
+        prefix = url.removeprefix("s3://") + "/"
+        client = self.client()
+        return {path.removeprefix(prefix): data for path, data in client.cat(client.find(prefix)).items()}
+
+    def kill(self):
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+
+
+class Relay:
+    """Forwards connections to a port on loopback. `downloaded` counts all that came back, HTTP headers included.
+
+    While `is_away`, every connection is dropped. `cut_after` drops one when that many more bytes have come back.
+    """
+
+    def __init__(self, port):
+        self._target, self._listener = port, socket.create_server((HOST, 0))
+        self.port = self._listener.getsockname()[1]
+        self.downloaded, self.dropped, self.is_away, self.cut_after = 0, 0, False, None
+        self._lock = threading.Lock()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._serve, args=self._listener.accept()[:1], daemon=True).start()
+
+    def _serve(self, client):
+        try:
+            with client, socket.create_connection((HOST, self._target)) as server:
+                for end in (client, server):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                upward = threading.Thread(target=self._pump, args=(client, server, False), daemon=True)
+                upward.start()
+                self._pump(server, client, True)
+                upward.join()
+        except OSError:
+            self.dropped += 1
+
+    def _pump(self, source, sink, is_download):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                with self._lock:
+                    is_cut = False
+                    if is_download and self.cut_after is not None:
+                        is_cut = len(data) > self.cut_after
+                        self.cut_after = None if is_cut else self.cut_after - len(data)
+                    if self.is_away or is_cut:
+                        self.dropped += 1
+                        break
+                    self.downloaded += len(data) * is_download
+                sink.sendall(data)
+        for end in (source, sink):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+
+@contextmanager
+def s3_behind_relay(folder):
+    """Yield a running server and a relay, with the environment pointing this process and its children at the relay."""
+    import s3fs
+
+    server = S3Server(folder)
+    relay = Relay(server.port)
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "FSSPEC_"))}
+    with patch.dict(os.environ, kept | s3_environment(relay.port), clear=True):
+        s3fs.S3FileSystem.clear_instance_cache()
+        try:
+            server.start()
+            yield server, relay
+        finally:
+            server.kill()
+            relay.close()
+            s3fs.S3FileSystem.clear_instance_cache()
+
+
+def write_documents(path, count, *, shortest=20, longest=400, seed=0):
+    """Write JSON lines of random letters, and return the texts."""
+    random = np.random.default_rng(seed)
+    texts = [
+        random.integers(97, 123, length, np.uint8).tobytes().decode()
+        for length in random.integers(shortest, longest, count)
+    ]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f'{{"text": "{text}"}}\n' for text in texts))
+    return texts
+
+
+def flip_byte(data, place):
+    return data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :]
+
+
+def is_running(process):
+    """Whether a psutil process is alive, and not merely waiting to be reaped."""
+    import psutil
+
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class _SparseFile:
+    """Leaves a hole where it is given nothing but zeros."""
+
+    def __init__(self, path, mode):
+        self._file = open(path, mode)  # noqa: SIM115
+
+    def write(self, data):
+        if data.nbytes < 1 << 20 or np.frombuffer(data, np.uint64).max():
+            return self._file.write(data)
+        self._file.seek(data.nbytes, os.SEEK_CUR)
+        return data.nbytes
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._file.close()
+
+
+@contextmanager
+def first_document_padded(zeros):
+    """Have an in-process build of kind `tokens` put this many zeros before each shard's first document.
+
+    They take neither memory nor disk: the shard is written by the real writer, into a sparse file.
+    """
+    from batchloom.kinds.tokens import TokensKind
+
+    encode = TokensKind.encode
+
+    def encode_padded(self, values):
+        table = encode(self, values)
+        tokens, counts = np.zeros(zeros + len(table.tokens), np.uint8), table.token_counts.copy()
+        tokens[zeros:] = table.tokens
+        counts[0] += zeros
+        return replace(table, tokens=tokens, token_counts=counts, lengths=counts)
+
+    with (
+        patch.object(TokensKind, "encode", encode_padded),
+        patch("batchloom.store.columns.open", _SparseFile, create=True),
+    ):
+        yield
