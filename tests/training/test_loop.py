@@ -2,9 +2,11 @@ import json
 import math
 import sys
 from collections import Counter
+from pathlib import Path
 from unittest import mock
 
 import pytest
+import soundfile
 import torch
 import torch.nn.functional as F
 from support import write_jsonl, write_recipe
@@ -18,6 +20,8 @@ from batchloom.training.language import BlockTask
 from batchloom.training.optimizing import rate_share
 from batchloom.training.resuming import claimed
 from batchloom.training.token_losses import token_bytes
+
+CLIPS = Path(__file__).parents[1] / "fixtures" / "speech" / "manifest.jsonl"
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +79,19 @@ def test_a_finite_recipe_is_trained_for_one_pass_and_its_tokens_are_counted(trai
     assert logged(run, "block_usage/token_fraction/text")[-1] == pytest.approx(loader.lengths("notes").sum() / total)
     assert logged(run, "block_loss/prompt")[-1] == pytest.approx(logged(run, "block_loss/predicted_assistant")[-1])
     assert not logged(run, "block_loss/predicted_prompt")
+
+
+@pytest.mark.parametrize("kind", ["speech", "tts"])
+def test_audio_seconds_are_counted_for_each_source(tmp_path, kind):
+    sources = {"digits": {"kind": kind, "path": CLIPS}}
+    codec, model = ({"codebooks": 1, "codebook_size": 8}, TINY) if kind == "tts" else (None, TINY | {"layers": 1})
+    train = {"model": model, "report_to": [], "device": "cpu"}
+    recipe = write_recipe(tmp_path, sources=sources, codec=codec, batch={"layout": "padded", "rows": 10}, train=train)
+    batchloom.train(recipe, tmp_path / "run")
+    files = [CLIPS.parent / json.loads(line)["audio_filepath"] for line in CLIPS.read_text().splitlines()]
+    seconds = sum(soundfile.info(file).duration for file in files)
+    # Codes come in whole frames of 20 ms.
+    assert logged(tmp_path / "run", "audio_seconds/digits")[-1] == pytest.approx(seconds, abs=0.02 * len(files))
 
 
 def test_validation_scores_each_source_as_a_count_by_hand_does(trained, cli):

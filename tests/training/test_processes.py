@@ -12,14 +12,16 @@ import batchloom
 from batchloom.runs import Run
 
 ON_RANKS = """
-import sys
+import os, sys
 import torch.distributed as dist
 from batchloom.cli import main
 
-dist.init_process_group("gloo")
 for name in ("even", "odd", "single", "continued"):
     folder = f"{sys.argv[1]}/{name}"
     assert main(["train", f"{folder}/recipe.yaml", "--out", f"{folder}/two", "--stop-at", "7"]) == 0
+    if not dist.is_initialized():  # The first command makes its own process group, and the others find this one.
+        dist.init_process_group("gloo", f"file://{sys.argv[1]}/group", rank=int(os.environ["RANK"]), world_size=2)
+assert main(["train", f"{folder}/recipe.yaml", "--out", f"{folder}/recipe.yaml"]) == 1  # Only the first rank looks.
 assert main(["evaluate", f"{sys.argv[1]}/even/two", "--json"]) == 0
 dist.destroy_process_group()
 """

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from batchloom.cli.output import JsonFlag, console, print_json, printable
+from batchloom.cli.output import JsonFlag, console, print_json, printable, progress_bars
 
 
 def train(
@@ -43,9 +43,17 @@ def train(
     """
     from batchloom import training
 
-    result = training.train(
-        recipe, out, steps=steps, stop_at=stop_at, device=device, build=build, allow_changes=allow_changes
-    )
+    with progress_bars() as progress:
+        result = training.train(
+            recipe,
+            out,
+            steps=steps,
+            stop_at=stop_at,
+            device=device,
+            build=build,
+            allow_changes=allow_changes,
+            progress=progress,
+        )
     if not _is_first_rank():
         return
     if json:
@@ -86,7 +94,8 @@ def evaluate(
     """
     from batchloom import training
 
-    scores = training.evaluate(run, recipe=recipe, batches=batches, device=device, build=build)
+    with progress_bars() as progress:
+        scores = training.evaluate(run, recipe=recipe, batches=batches, device=device, build=build, progress=progress)
     if not _is_first_rank():
         return
     if json:

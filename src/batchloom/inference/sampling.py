@@ -91,7 +91,8 @@ def sample_tokens(
     stops = torch.tensor(list(stop_ids), dtype=torch.int64, device=logits.device)
     closed = _closed(logits, None if callable(allowed_ids) else allowed_ids, banned_ids)
     stopped = torch.zeros(len(prompts), dtype=torch.bool, device=logits.device)
-    lengths, drawn, scores = torch.zeros_like(stopped, dtype=torch.int64), [], []
+    lengths, scores = torch.zeros_like(stopped, dtype=torch.int64), []
+    drawn: list[Tensor] = []
     for step in range(max_new_tokens):
         if step:
             logits = stepper(drawn[-1])[TOKENS]

@@ -38,7 +38,7 @@ class Checkpoint:
     @property
     def state(self) -> dict[str, Any]:
         """JSON values: the loader's state under `loader`, running totals, and at the end the run's `result`."""
-        return _read_json(self.path / "state.json")
+        return dict(_read_json(self.path / "state.json"))
 
     def tensors(self, name: str) -> dict[str, "Tensor"]:
         """Return the tensors of `model` or `optimizer`, on the CPU."""

@@ -42,7 +42,8 @@ class MetricsLog(ExitStack):
         super().__init__()
         path = run.path / METRICS_FILE
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        write_atomic(path, b"".join(takewhile(lambda line: _is_before(line, step), lines)))
+        kept = list(takewhile(lambda line: _is_before(line, step), lines))
+        write_atomic(path, b"".join(kept))
         self._file = self.enter_context(path.open("a", encoding="utf-8"))
         self._board: Any = None
         self._wandb: Any = None
