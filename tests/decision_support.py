@@ -73,4 +73,5 @@ def random_model(backbone, layout, lora_rank=2):
         for parameter in model.parameters():
             if parameter.requires_grad and not parameter.any():
                 torch.nn.init.normal_(parameter, std=0.1)
+        torch.nn.init.normal_(model.head.k.weight, std=2)  # A random backbone tells options apart only faintly.
     return model.eval()

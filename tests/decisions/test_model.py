@@ -48,7 +48,7 @@ def test_a_logit_is_the_scaled_product_of_two_readouts(backbone, layout, example
         count = len(example.question.keys)
         closes = states[ids == layout.marker_ids["close"]][count:]
         expected = [float(model.head.q(states[-1]) @ model.head.k(state)) / 16 / 2 for state in closes]
-        assert logits[row].tolist() == pytest.approx(expected + [-math.inf] * (4 - count), abs=1e-5)
+        assert logits[row].tolist() == pytest.approx(expected + [-math.inf] * (4 - count), abs=1e-4)
 
 
 @torch.no_grad()
@@ -59,7 +59,7 @@ def test_packed_probabilities_equal_the_unpacked(tmp_path, model, layout):
     for example, packed in zip(batch.examples, model(batch).softmax(-1), strict=True):
         [alone] = model(collate_sft([example], layout, pad_multiple=1)).softmax(-1)
         assert alone.std() > 1e-3
-        assert torch.allclose(packed[: len(alone)], alone, atol=1e-6)
+        assert torch.allclose(packed[: len(alone)], alone, atol=1e-5)
 
 
 def test_a_backbone_that_leaks_is_refused_packed_rows(tmp_path):

@@ -75,14 +75,17 @@ class Decider:
         """Return an answer for each question, in order. Labels and stored chains in `records` are not used.
 
         `records` is a file, folder or glob, a record, or several. With `think` the model first samples a chain, by
-        default of at most as many tokens as in its training. Rows of similar length share a batch of `batch_tokens`.
+        default within the run's limit and the backbone's. Rows of similar length share a batch of `batch_tokens`.
         """
         if batch_tokens < 1 or (max_chain_tokens is not None and max_chain_tokens < 1):
             raise UsageError(f"batch_tokens={batch_tokens} and max_chain_tokens={max_chain_tokens} must be 1 or more.")
         layout = self.model.layout
         examples = layout.encode_all(replace(question, chain=None) for question in self._questions(records))
-        room = (max_chain_tokens or self._config["chain_tokens"]) if think else len(layout.empty_chain)
-        lengths = [len(example.prompt) + room + len(example.remainder) for example in examples]
+        bare = [len(example.prompt) + len(example.remainder) for example in examples]
+        room = (
+            (max_chain_tokens or self._usual_chain_tokens(max(bare, default=0))) if think else len(layout.empty_chain)
+        )
+        lengths = [length + room for length in bare]
         for example, length in zip(examples, lengths, strict=True):
             self.model.require_room(length, example.question.name)
         generator = torch.Generator(self._device).manual_seed(seed)
@@ -93,6 +96,11 @@ class Decider:
             if progress:
                 progress("deciding", len(answers), len(examples))
         return [answers[number] for number in range(len(examples))]
+
+    def _usual_chain_tokens(self, longest: int) -> int:
+        limit: int = self._config["chain_tokens"]
+        context = self.model.context_length
+        return limit if context is None else max(1, min(limit, context - longest))
 
     def _questions(self, records: Records) -> list[Question]:
         keys = self._config["table"]

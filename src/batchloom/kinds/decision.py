@@ -1,7 +1,7 @@
 """Kind `decision`: one sample a question, stored as its row (prompt, chain, remainder) beside the question itself."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from batchloom.kinds.decision_records import Question
 from batchloom.kinds.decision_tables import questions_in
 from batchloom.readers import InputFile, find_files, read_records
 from batchloom.readers.formats import FORMATS, suffix_of
-from batchloom.store import AssetEntry, BlockSpan, Sample, SampleTable, StoredSplit
+from batchloom.store import AssetEntry, BlockSpan, Sample, SampleTable, Shard, ShardEntry, StoredSplit
 from batchloom.tokenizer import Tokenizer
 
 _BLOCK_TYPES = tuple(BlockType(name, is_causal=True) for name in ("prompt", "chain", "remainder"))
@@ -94,13 +94,17 @@ def stored_example(sample: Sample, source_ids: Mapping[str, int]) -> Example:
     return Example(question, ids[:start], ids[stop:], chain, source_ids[question.source])
 
 
-def first_appearances(split: StoredSplit) -> Iterator[tuple[int, str]]:
-    """Yield the first record of each `_meta.source` in each shard: its place in the files, and the source."""
-    for number, entry in enumerate(split.manifest.shards):
-        file = split.shard(number).file
-        for line in file.read("extra/sources").tobytes().splitlines():
-            source, place = json.loads(line)
-            yield entry.first_record + int(file.read("samples", place, place + 1)["record"][0]), source
+def first_appearances(split: StoredSplit) -> list[tuple[int, str]]:
+    """Return the first record of each `_meta.source` in each shard: its place in the files, and the source."""
+
+    def look(shard: Shard, entry: ShardEntry) -> list[tuple[int, str]]:
+        listed = map(json.loads, shard.file.read("extra/sources").tobytes().splitlines())
+        return [
+            (entry.first_record + int(shard.file.read("samples", place, place + 1)["record"][0]), source)
+            for source, place in listed
+        ]
+
+    return [appearance for found in split.survey(look) for appearance in found]
 
 
 def read_questions(path: StrPath, **keys: Any) -> list[Question]:
