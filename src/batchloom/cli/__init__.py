@@ -1,5 +1,7 @@
 """The command line: parsing and printing. A command imports what it needs when it runs, so that help is quick."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -46,6 +48,9 @@ def make_app() -> App:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    if arguments is None:  # The process is ours. Collecting among Numba's and torch's many objects takes a second.
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The terminal's encoding may lack the data's characters.
     handler = logging.StreamHandler()
