@@ -54,7 +54,7 @@ class Lattice(NamedTuple):
 
 @inline
 def _least(first: float, second: float) -> float:
-    return first if first < second else second  # Unlike `min`, this compiles to one vector instruction.
+    return first if first < second else second  # Unlike `min`, this compiles to one instruction.
 
 
 @kernel
@@ -87,15 +87,14 @@ def _leave_text(
 
 
 @kernel
-def _step(
-    frame: Array, label: Array, pause: Array, repeat: Array, on: Array, after: Array, new_on: Array, new_after: Array
-) -> None:
-    new_on[0] = on[0] + frame[label[0]]
+def _step(frame: Array, label: Array, pause: Array, repeat: Array, on: Array, after: Array) -> None:
+    paused_before = either_before = np.inf
     for position in range(len(on)):
-        new_after[position] = _least(after[position], on[position]) + frame[pause[position]]
-    for before in range(len(on) - 1):
-        direct = np.inf if repeat[before + 1] else on[before]
-        new_on[before + 1] = _least(_least(on[before + 1], after[before]), direct) + frame[label[before + 1]]
+        saying, pausing = on[position], after[position]
+        entering = paused_before if repeat[position] else either_before
+        paused_before, either_before = pausing, _least(saying, pausing)
+        on[position] = _least(saying, entering) + frame[label[position]]
+        after[position] = either_before + frame[pause[position]]
 
 
 @kernel
@@ -126,7 +125,6 @@ def sweep(
     """
     size, high, limit = len(lattice.label), low + start.shape[1], bound
     on, after, astray = np.empty(size), np.empty(size), np.empty(size)
-    new_on, new_after = np.empty(size), np.empty(size)
     for position in range(low, high):
         on[position], after[position], astray[position] = start[:, position - low]
     for time in range(len(costs)):
@@ -142,8 +140,7 @@ def sweep(
             on[high] = after[high] = astray[high] = np.inf
             high += 1
         label, pause, repeat = lattice.label[low:high], lattice.pause[low:high], lattice.repeat[low:high]
-        _step(costs[time], label, pause, repeat, on[low:high], after[low:high], new_on[low:high], new_after[low:high])
-        on, after, new_on, new_after = new_on, new_after, on, after
+        _step(costs[time], label, pause, repeat, on[low:high], after[low:high])
     end = np.empty((3, high - low))
     _store(end, on[low:high], after[low:high], astray[low:high])
     return end, low

@@ -18,6 +18,7 @@ from batchloom.jit import Array
 
 MEMORY_BYTES = 16 << 20
 _FIRST_BEAM, _WIDENING, _WIDEST_BEAM = 64.0, 8, 1e5
+_WORTHWHILE = 32  # A beam that is not this much narrower than the bound saves less time than it takes.
 _NO_HISTORY = np.zeros((0, 3, 0))
 
 
@@ -41,7 +42,7 @@ def cheapest_path(costs: Array, lattice: Lattice, *, memory_bytes: int = MEMORY_
     """
     ends = [3 * (len(lattice.label) - 1) + kind for kind in (AFTER, ON)]
     bound, beam = np.inf, _FIRST_BEAM
-    while beam * _WIDENING < bound and beam < _WIDEST_BEAM:  # A wider beam would save less time than it takes.
+    while beam * _WORTHWHILE < bound and beam < _WIDEST_BEAM:
         row = _Row(*sweep(costs, lattice, *_START, bound, beam, _NO_HISTORY))
         bound, beam = min(bound, *map(row.cost, ends)), beam * _WIDENING
     path = np.empty(len(costs), np.int64)
