@@ -5,7 +5,7 @@
 #   python fsdd_manifests.py data/fsdd
 #   batchloom train fsdd.yaml --out runs/fsdd
 #   batchloom transcribe data/fsdd/recordings/7_theo_0.wav --model runs/fsdd
-tokenizer: bytes
+tokenizer: {train: {vocab_size: 300}}  # Enough to make each digit one token.
 sources:
   digits:
     kind: speech
@@ -24,13 +24,13 @@ train:
     normalize: all_features  # A single word is too short to give each mel bin its own mean.
     dropout: 0
     freq_masks: 2
-    freq_mask_bins: 8
+    freq_mask_bins: 10
     time_masks: 2
-    time_mask_share: 0.1
-  steps: 2200
+    time_mask_share: 0.12
+  steps: 1500
   learning_rate: 0.002
-  warmup_steps: 150
+  warmup_steps: 100
   final_rate_share: 0.01
   log_every: 100
-  evaluate_every: 2200
+  evaluate_every: 1500
   checkpoint_every: 500
