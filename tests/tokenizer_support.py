@@ -14,10 +14,14 @@ LLAMA3 = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+QWEN35 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 TIKTOKEN = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
 )
-STYLES = ("gpt2", "smollm2", "llama3", "qwen", "tiktoken", "none")
+STYLES = ("gpt2", "smollm2", "llama3", "qwen", "qwen3.5", "tiktoken", "none")
 END = "<|endoftext|>"
 
 FRAGMENTS = [
@@ -59,7 +63,9 @@ def pre_tokenizer_of(style):
     byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=style in ("gpt2", "smollm2"))
     if style == "smollm2":
         return pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), byte_level])
-    if pattern := {"llama3": LLAMA3, "gpt4": TIKTOKEN, "qwen": QWEN, "tiktoken": TIKTOKEN}.get(style):
+    if pattern := {"llama3": LLAMA3, "gpt4": TIKTOKEN, "qwen": QWEN, "qwen3.5": QWEN35, "tiktoken": TIKTOKEN}.get(
+        style
+    ):
         return pre_tokenizers.Sequence([pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"), byte_level])
     return byte_level
 
@@ -94,7 +100,7 @@ def styled(style):
         model["ignore_merges"] = True
         del model["merges"][300::3]
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
-    if style == "qwen":
+    if style.startswith("qwen"):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.add_special_tokens([END])
     tokenizer.add_tokens(["<think>"])

@@ -20,7 +20,7 @@ def runs(pre_tokenizer: pre_tokenizers.PreTokenizer) -> list[tuple[int, int]]:
 
 def main() -> None:
     table: dict[str, object] = {"tokenizers": tokenizers.__version__}
-    for name, members in {"letter": r"\p{L}", "number": r"\p{N}", "space": r"\s"}.items():
+    for name, members in {"letter": r"\p{L}", "mark": r"\p{M}", "number": r"\p{N}", "space": r"\s"}.items():
         table[name] = runs(pre_tokenizers.Split(tokenizers.Regex(f"[^{members}]+"), "removed"))
     # `Digits` does not use the regular expression engine's tables. Its runs alternate, starting with non-digits.
     table["digit"] = runs(pre_tokenizers.Digits(individual_digits=False))[1::2]

@@ -65,7 +65,7 @@ def _encoder(name: str, path: str) -> tuple[Callable[[list[str]], Any], Callable
         return fastokens.Tokenizer.from_file(path).encode_batch_flat, lambda result: np.frombuffer(result[0], np.uint32)
     import tokenizers
 
-    theirs = tokenizers.Tokenizer.from_file(path)
+    theirs = tokenizers.Tokenizer.from_file(path).compile()
     return (
         lambda texts: theirs.encode_batch(texts, add_special_tokens=False),
         lambda result: np.concatenate([np.array(encoding.ids, np.uint32) for encoding in result]),

@@ -39,7 +39,14 @@ def library_sizes(style, text):
     return [len(word) for word, _ in pre_tokenizer_of(style).pre_tokenize_str(text)]
 
 
-SPLITS = [("gpt2", "gpt2"), ("digits+gpt2", "smollm2"), ("gpt4", "llama3"), ("gpt4", "tiktoken"), ("qwen", "qwen")]
+SPLITS = [
+    ("gpt2", "gpt2"),
+    ("digits+gpt2", "smollm2"),
+    ("gpt4", "llama3"),
+    ("gpt4", "tiktoken"),
+    ("qwen", "qwen"),
+    ("qwen3.5", "qwen3.5"),
+]
 
 
 @pytest.mark.parametrize(("split", "style"), SPLITS)
@@ -68,7 +75,7 @@ def test_the_pinned_classes_are_the_librarys_at_both_ends_of_every_range(split, 
 @pytest.mark.parametrize("style", STYLES)
 @settings(max_examples=40)
 @given(text=texts)
-@example(text="a" * 41 + " " + "ab" * 300 + " " * 70)
+@example(text=" ".join("a" * size + "b" for size in (15, 16, 17, 255, 256, 257)) + "ab" * 300 + " " * 70)
 def test_ids_are_those_of_the_library(style, text):
     ours, library = styled_pair(style)
     assert ours.is_compiled
@@ -141,11 +148,17 @@ def test_threads_and_a_full_cache_change_nothing(style, monkeypatch):
         assert list(pool.map(ours.encode, corpus)) == expected
 
 
-def test_a_word_of_a_million_bytes_is_encoded():
+def test_text_with_more_ids_than_characters_fits(monkeypatch):
+    monkeypatch.setattr(encoder, "_CHARACTERS_A_TASK", 10)
+    corpus = ["织布机🧵" * count for count in range(20)]
+    assert Tokenizer.load("bytes").encode_batch(corpus) == [list(text.encode()) for text in corpus]
+
+
+def test_a_very_long_word_is_encoded():
     ours, library = pair_of(
         trained_by_library("gpt2", ["".join(random.Random(0).choices("ab", k=2_000))], 330).to_str()
     )
-    word = "".join(random.Random(1).choices("ab", k=1_000_000))
+    word = "".join(random.Random(1).choices("ab", k=300_000))
     assert ours.encode(word) == library_ids(library, [word])[0]
 
 

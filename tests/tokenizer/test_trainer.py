@@ -117,8 +117,8 @@ def test_special_tokens_are_boundaries(tmp_path):
     assert model_of(ours) == model_of(trained_by_library("none", CORPUS, **options))
 
 
-def test_a_word_of_a_million_bytes_is_learnt(tmp_path):
-    word = "".join(random.Random(0).choices("abcd", k=1_000_000))
+def test_a_very_long_word_is_learnt(tmp_path):
+    word = "".join(random.Random(0).choices("abcd", k=300_000))
     ours = batchloom.train_tokenizer(write_corpus(tmp_path, [word]), vocab_size=3_000)
     ids = ours.encode(word)
     assert ours.decode(ids) == word

@@ -38,6 +38,8 @@ class Encoder:
             return None
         if max(len(model["merges"]) + 1, max(model["vocab"].values(), default=0)) >= MAX_TOKENS:
             return None
+        if "" in model["vocab"]:
+            return None
         if missing_bytes(model["vocab"]) and (model["unk_token"] or model["byte_fallback"] or model["ignore_merges"]):
             return None
         return cls(model, pipeline)
@@ -46,8 +48,16 @@ class Encoder:
         tasks = list(grouped(texts, len, _CHARACTERS_A_TASK))
         if len(tasks) <= 1:
             return self._encode_texts(texts)
-        ids, lengths, lost_bytes = zip(*map_in_order(self._encode_texts, tasks, threads), strict=True)
-        return Encoded(np.concatenate(ids), np.concatenate(lengths), sum(lost_bytes))
+        # Each task's ids move to their place as they come, which overlaps the copying with the other tasks.
+        ids, lengths, lost_bytes, filled = np.empty(sum(map(len, texts)), np.uint32), [], 0, 0
+        for part in map_in_order(self._encode_texts, tasks, threads):
+            if filled + len(part.ids) > len(ids):
+                ids = np.concatenate([ids[:filled], np.empty(filled + len(part.ids), np.uint32)])
+            ids[filled : filled + len(part.ids)] = part.ids
+            filled += len(part.ids)
+            lengths.append(part.lengths)
+            lost_bytes += part.lost_bytes
+        return Encoded(ids[:filled], np.concatenate(lengths), lost_bytes)
 
     def _encode_texts(self, texts: Sequence[str]) -> Encoded:
         normalized = map(self.pipeline.normalize, texts) if self.pipeline.composes else texts
@@ -90,12 +100,13 @@ class Encoder:
     @cached_property
     def _merges(self) -> Merges:
         vocab, pairs = self._model["vocab"], self._model["merges"]
-        ids = [vocab[piece] for left, right in pairs for piece in (left, right, left + right)]
-        joinable = np.zeros((256, 256), np.bool_)
-        for seam in map(piece_bytes, {left[-1:] + right[:1] for left, right in pairs}):
-            if seam is not None and len(seam) == 2:
-                joinable[seam[0], seam[1]] = True
-        return index_merges(self._byte_ids, np.array(ids, np.int64).reshape(-1, 3), joinable)
+        triples = np.array([vocab[piece] for left, right in pairs for piece in (left, right, left + right)], np.int64)
+        # A merge of pieces outside the alphabet never applies, so any seam will do for it.
+        seams = "".join([left[-1:] + right[:1] for left, right in pairs])
+        points = np.frombuffer(seams.encode("utf-32-le"), "<u4")
+        byte_of = np.zeros(0x200, np.int64)
+        byte_of[list(map(ord, BYTE_CHARACTERS))] = range(256)
+        return index_merges(self._byte_ids, triples.reshape(-1, 3), byte_of.take(points, mode="clip").reshape(-1, 2))
 
     @cached_property
     def _whole_words(self) -> dict[bytes, int]:

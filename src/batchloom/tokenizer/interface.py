@@ -204,7 +204,7 @@ class Tokenizer:
         return f"Tokenizer(vocab_size={self.vocab_size})"
 
 
-def _check_texts(texts: Sequence[object]) -> None:
+def _check_texts(texts: Iterable[object]) -> None:
     for number, text in enumerate(texts):
         if not isinstance(text, str):
             raise UsageError(f"Text {number} is of type {type(text).__name__}. Give a string.") from None

@@ -5,150 +5,174 @@ from typing import NamedTuple
 import numpy as np
 
 from batchloom.jit import Array
-from batchloom.tokenizer.machine import lean, lean_inline, signed
+from batchloom.tokenizer.machine import LANES, lean, lean_inline, least, signed, unsigned
 from batchloom.tokenizer.word_table import mix
 
 MAX_TOKENS = 1 << 20
 """Ids and ranks must be below this, so that two ids and a rank fit one integer."""
 
 _NO_MERGE = MAX_TOKENS - 1
-# Up to this many symbols, looking at every pair for each merge is quicker than keeping a heap.
-_SHORT = 40
+_NO_SEAM = -1
+# Up to this many symbols, a look at every pair for each merge is quicker than a heap. Their places fit in a byte.
+_SHORT = 256
+_NO_KEY = _NO_MERGE << 8
 
 
 class Merges(NamedTuple):
     """`byte_ids` is -1 for a byte without a token. `slots` is a hash table of left << 40 | right << 20 | rank.
 
-    `results[rank]` is the id that a merge gives. `joinable[first, second]` is whether any merge joins a token that ends
-    with the byte `first` to one that starts with `second`; where none does, a word falls into independent parts.
+    `results[rank]` is the id that a merge gives, and `byte_ranks[first, second]` the rank for two single bytes. That is
+    _NO_SEAM if no merge at all joins a token that ends with `first` to one that starts with `second`: there, a word
+    falls into independent parts.
     """
 
     byte_ids: Array
     slots: Array
     results: Array
-    joinable: Array
+    byte_ranks: Array
 
 
 class Scratch(NamedTuple):
-    """Working space for a word of up to `len(ranks)` bytes."""
+    """Working space for a word of up to `len(heap) // 2` bytes. Its symbols are a list, linked by `before` and `after`.
 
-    ranks: Array
+    `keys[place]` is the rank of the pair that starts there << 8, with the lowest byte of `place`.
+    """
+
+    keys: Array
     before: Array
     after: Array
     heap: Array
 
 
-def index_merges(byte_ids: Array, triples: Array, joinable: Array) -> Merges:
-    """`triples` has the left, right and merged id of each merge, in order."""
-    slots = np.full(1 << (3 * len(triples)).bit_length(), -1, np.int64)
+def index_merges(byte_ids: Array, triples: Array, seams: Array) -> Merges:
+    """`triples` has each merge's left, right and merged id, in order; `seams` has the two bytes where each joins."""
+    slots = np.full((1 << (3 * len(triples)).bit_length()) + 1, -1, np.int64)
     _fill_slots(slots, triples[:, 0] << 20 | triples[:, 1])
-    return Merges(byte_ids, slots, triples[:, 2].astype(np.int32), joinable)
+    byte_ranks = np.full((256, 256), _NO_SEAM, np.int32)
+    byte_ranks[seams[:, 0], seams[:, 1]] = _NO_MERGE
+    ranks = np.flatnonzero((byte_ids[seams] == triples[:, :2]).all(axis=1))
+    byte_ranks[seams[ranks, 0], seams[ranks, 1]] = ranks
+    return Merges(byte_ids, slots, triples[:, 2].astype(np.int32), byte_ranks)
 
 
 def scratch_for(word_bytes: int) -> Scratch:
-    ranks, before, after = np.empty((3, word_bytes), np.int32)
-    return Scratch(ranks, before, after, np.empty(2 * word_bytes, np.int64))
+    keys, before, after = np.empty((3, word_bytes + LANES), np.int32)
+    return Scratch(keys, before, after, np.empty(2 * word_bytes, np.int64))
 
 
 @lean
 def _fill_slots(slots: Array, pairs: Array) -> None:
+    """A pair goes in the first free slot from its home on. Homes are below `len(slots) - 1`, a power of two."""
     for rank in range(len(pairs)):
-        slots[_slot_of(slots, pairs[rank])] = pairs[rank] << 20 | rank
+        slots[_slot_from(slots, mix(pairs[rank]) >> 32 & len(slots) - 2, pairs[rank])] = pairs[rank] << 20 | rank
 
 
 @lean_inline
-def _slot_of(slots: Array, pair: int) -> int:
-    slot = mix(pair) >> 32 & len(slots) - 1
+def _slot_from(slots: Array, slot: int, pair: int) -> int:
     while slots[slot] >= 0 and slots[slot] >> 20 != pair:
-        slot = slot + 1 & len(slots) - 1
+        slot = slot + 1 if slot + 1 < len(slots) else 0
     return slot
 
 
 @lean_inline
-def _rank(merges: Merges, left: int, right: int) -> int:
-    # The low bits of an empty slot read as _NO_MERGE.
-    rank: int = merges.slots[_slot_of(merges.slots, signed(left) << 20 | signed(right))] & _NO_MERGE
+def _rank(slots: Array, left: int, right: int) -> int:
+    pair = signed(left) << 20 | signed(right)
+    home = mix(pair) >> 32 & len(slots) - 2
+    # Two slots nearly always settle it. Testing them by arithmetic leaves one branch, which is rarely taken.
+    first, second = slots[unsigned(home)], slots[unsigned(home + 1)]
+    rank: int = signed(min(unsigned(first ^ pair << 20), unsigned(second ^ pair << 20), unsigned(_NO_MERGE)))
+    if (rank - _NO_MERGE | first | second) >= 0:  # Both hold other pairs.
+        rank = slots[_slot_from(slots, home, pair)] & _NO_MERGE  # An empty slot reads as _NO_MERGE.
     return rank
 
 
 @lean
 def merge_word(merges: Merges, word: Array, ids: Array, scratch: Scratch) -> int:
     """Write a word's ids and return how many, in O(n log n). Bytes without a token are left out before merging."""
-    done = filled = place = 0
-    while place < len(word):
-        previous = 0
-        while place < len(word):
-            byte = word[place]
-            if merges.byte_ids[byte] >= 0:
-                if filled > done and not merges.joinable[previous, byte]:
-                    break
-                ids[filled], previous = merges.byte_ids[byte], byte
-                filled += 1
-            place += 1
-        if filled - done > _SHORT:
-            filled = done + _merge_long(merges, ids[done:filled], scratch)
-        elif filled - done > 1:
-            filled = done + _merge_short(merges, ids[done:filled], scratch.ranks)
-        done = filled
-    return done
+    done, size, previous = 0, 0, 0
+    for byte in word:
+        if merges.byte_ids[byte] < 0:
+            continue
+        rank = merges.byte_ranks[unsigned(previous), byte]
+        if size and rank == _NO_SEAM:
+            done += _merge_part(merges, ids[done : done + size], scratch)
+            size = 0
+        elif size:
+            scratch.keys[unsigned(size - 1)] = rank << 8 | size - 1 & 0xFF
+        ids[unsigned(done + size)], previous = merges.byte_ids[byte], signed(byte)
+        size += 1
+    return done + _merge_part(merges, ids[done : done + size], scratch)
 
 
 @lean_inline
-def _merge_short(merges: Merges, ids: Array, ranks: Array) -> int:
-    pairs = len(ids) - 1
-    for place in range(pairs):
-        ranks[place] = _rank(merges, ids[place], ids[place + 1])
-    while True:
-        best = _NO_MERGE << 8
-        for place in range(pairs):
-            best = min(best, ranks[place] << 8 | place)
-        rank, place = best >> 8, best & 0xFF
-        if rank == _NO_MERGE:
-            return pairs + 1
-        ids[place] = merges.results[rank]
-        for later in range(place + 1, pairs):
-            ids[later], ranks[later] = ids[later + 1], ranks[later + 1]
-        pairs -= 1
-        if place > 0:
-            ranks[place - 1] = _rank(merges, ids[place - 1], ids[place])
-        if place < pairs:
-            ranks[place] = _rank(merges, ids[place], ids[place + 1])
-
-
-@lean
-def _merge_long(merges: Merges, ids: Array, scratch: Scratch) -> int:
-    """Symbols form a linked list. The heap holds rank << 32 | place; an entry is stale if `ranks` has moved on."""
-    ranks, before, after, heap = scratch
-    size, queued = len(ids), 0
-    for place in range(size):
-        before[place], after[place] = place - 1, place + 1
-        queued = _enqueue(merges, ids, scratch, place, queued)
-    while queued:
-        rank, place = heap[0] >> 32, heap[0] & 0xFFFFFFFF
-        queued = _drop_first(heap, queued)
-        if ranks[place] != rank:
-            continue
-        gone = after[place]
-        ids[place], after[place], ranks[gone] = merges.results[rank], after[gone], _NO_MERGE
-        if after[place] < size:
-            before[after[place]] = place
-        queued = _enqueue(merges, ids, scratch, place, queued)
-        if place > 0:
-            queued = _enqueue(merges, ids, scratch, signed(before[place]), queued)
-    count = place = 0
+def _merge_part(merges: Merges, ids: Array, scratch: Scratch) -> int:
+    keys, before, after, _ = scratch
+    size = len(ids)
+    if size < 2:
+        return size
+    for first in range(0, size, LANES):
+        for lane in range(LANES):
+            before[unsigned(first + lane)], after[unsigned(first + lane)] = first + lane - 1, first + lane + 1
+    for lane in range(LANES):
+        keys[unsigned(size - 1 + lane)] = _NO_KEY
+    if size > _SHORT:
+        _merge_by_heap(merges, ids, scratch)
+    else:
+        best = _least_key(keys, size)
+        while best < _NO_KEY:
+            _join(merges, ids, scratch, best & 0xFF)
+            best = _least_key(keys, size)
+    count, place = 0, 0
     while place < size:
-        ids[count], place = ids[place], after[place]
+        ids[count], place = ids[unsigned(place)], signed(after[unsigned(place)])
         count += 1
     return count
 
 
 @lean_inline
-def _enqueue(merges: Merges, ids: Array, scratch: Scratch, place: int, queued: int) -> int:
-    ranks, _, after, heap = scratch
-    ranks[place] = _rank(merges, ids[place], ids[after[place]]) if after[place] < len(ids) else _NO_MERGE
-    if ranks[place] == _NO_MERGE:
+def _least_key(keys: Array, size: int) -> int:
+    best: int = least(keys, 0)
+    for first in range(LANES, size, LANES):
+        best = min(best, least(keys, first))
+    return best
+
+
+@lean_inline
+def _join(merges: Merges, ids: Array, scratch: Scratch, place: int) -> None:
+    """Merge the pair at `place`, and rank the two pairs that this makes."""
+    keys, before, after, _ = scratch
+    here = unsigned(place)
+    gone, previous = unsigned(after[here]), signed(before[here])
+    following, merged = signed(after[gone]), merges.results[unsigned(keys[here] >> 8)]
+    ids[here], after[here], before[unsigned(following)] = merged, following, place
+    keys[here], keys[gone] = _NO_KEY, _NO_KEY
+    if following < len(ids):
+        keys[here] = _rank(merges.slots, merged, ids[unsigned(following)]) << 8 | place & 0xFF
+    if previous >= 0:
+        keys[previous] = _rank(merges.slots, ids[previous], merged) << 8 | previous & 0xFF
+
+
+@lean
+def _merge_by_heap(merges: Merges, ids: Array, scratch: Scratch) -> None:
+    """The heap holds rank << 32 | place. An entry is stale if the key at its place has another rank."""
+    keys, before, _, heap = scratch
+    queued = 0
+    for place in range(len(ids)):
+        queued = _enqueue(heap, queued, keys, place)
+    while queued:
+        rank, place = heap[0] >> 32, heap[0] & 0xFFFFFFFF
+        queued = _drop_first(heap, queued)
+        if keys[place] >> 8 == rank:
+            _join(merges, ids, scratch, place)
+            queued = _enqueue(heap, queued, keys, place)
+            queued = _enqueue(heap, queued, keys, signed(before[place]))
+
+
+@lean_inline
+def _enqueue(heap: Array, queued: int, keys: Array, place: int) -> int:
+    if place < 0 or keys[place] >= _NO_KEY:
         return queued
-    _sift_up(heap, queued, ranks[place] << 32 | place)
+    _sift_up(heap, queued, signed(keys[place]) >> 8 << 32 | place)
     return queued + 1
 
 

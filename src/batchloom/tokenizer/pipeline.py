@@ -13,7 +13,11 @@ GPT4_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# tiktoken's spelling, which matches the same words.
+_QWEN35_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# tiktoken's spelling of the GPT-4 pattern, which matches the same words.
 _GPT4_POSSESSIVE = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
 )
@@ -37,6 +41,7 @@ _KNOWN_STEPS = (
     ("gpt4", _split_by(GPT4_PATTERN)),
     ("gpt4", _split_by(_GPT4_POSSESSIVE)),
     ("qwen", _split_by(GPT4_PATTERN.replace("{1,3}", ""))),
+    ("qwen3.5", _split_by(_QWEN35_PATTERN)),
 )
 
 

@@ -77,7 +77,7 @@ def _hub_commit(name: str) -> str:
 
 def _recall(entry: Path | None) -> _Reading | None:
     with suppress(OSError, TypeError, ValueError):
-        return entry and _Reading(*orjson.loads(entry.read_bytes()))
+        return None if entry is None else _Reading(*orjson.loads(entry.read_bytes()))
     return None
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchloom.jit import Array
-from batchloom.tokenizer.machine import PADDING, lean, lean_inline, signed
+from batchloom.tokenizer.machine import PADDING, leading_letters, lean, lean_inline, signed, unsigned
 
 SEPARATOR = b"\xff"
 """Ends each text. UTF-8 never uses this byte, and the scanner makes it a word of its own."""
@@ -30,6 +30,7 @@ _RULES = {
     "digits+gpt2": (_GPT2_RULE, 0),
     "gpt4": (_GPT4_RULE, 3),
     "qwen": (_GPT4_RULE, 1),
+    "qwen3.5": (_GPT4_RULE, 1),
 }
 _BLANK, _APOSTROPHE = b" '"
 _D, _E, _L, _M, _R, _S, _T, _V = b"delmrstv"
@@ -47,6 +48,8 @@ def splitter_named(name: str) -> Splitter:
     kinds = {"letter": _LETTER, "number": _NUMBER, "space": _SPACE}
     if name == "digits+gpt2":
         kinds["digit"] = _ALONE
+    if name == "qwen3.5":
+        kinds["mark"] = _LETTER
     classes = np.full(0x110000, _OTHER, np.uint8)
     for key, kind in kinds.items():
         for start, stop in table[key]:
@@ -68,7 +71,8 @@ def scan(splitter: Splitter, data: Array, place: int, bounds: Array) -> int:
     bounds[0] = place
     while place < stop and count < len(bounds) - 1:
         kind, after = _character(classes, data, place)
-        suffix = _contraction(data, after, rule == _GPT4_RULE) if data[place] == _APOSTROPHE else 0
+        is_apostrophe = data[unsigned(place)] == _APOSTROPHE
+        suffix = _contraction(data, after, rule == _GPT4_RULE) if is_apostrophe else 0
         if kind == _ALONE:
             place = after
         elif rule == _NO_RULE:
@@ -88,7 +92,7 @@ def scan(splitter: Splitter, data: Array, place: int, bounds: Array) -> int:
 @lean_inline
 def _character(classes: Array, data: Array, place: int) -> tuple[int, int]:
     """Return the class of the character at `place`, and where the next one starts."""
-    lead = data[np.uint64(place)]  # An unsigned index spares the test for a negative one.
+    lead = data[unsigned(place)]
     if lead < 0x80:
         return signed(classes[lead]), place + 1
     if lead == 0xFF:
@@ -105,6 +109,8 @@ def _character(classes: Array, data: Array, place: int) -> tuple[int, int]:
 
 @lean_inline
 def _run_end(classes: Array, data: Array, place: int, kind: int) -> int:
+    if kind == _LETTER:  # Taking these at once spares the mispredicted branch at the end of most words.
+        place += leading_letters(data, place)
     while True:
         found, after = _character(classes, data, place)
         if found != kind:

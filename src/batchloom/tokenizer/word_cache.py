@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchloom.jit import Array
-from batchloom.tokenizer.machine import PADDING, lean, signed
+from batchloom.tokenizer.machine import PADDING, lean, signed, unsigned
 from batchloom.tokenizer.merges import Merges, Scratch, merge_word, scratch_for
 from batchloom.tokenizer.scanner import BLOCK_WORDS, SEPARATOR, Splitter, scan
 from batchloom.tokenizer.word_table import WordTable, empty_table, has_room, number_words
@@ -28,7 +28,7 @@ class _Memory(NamedTuple):
 
 
 class WordCache:
-    """One thread's encoder. It remembers up to half a million words, in at most 64 MiB, and starts afresh when full.
+    """One thread's encoder. It remembers up to half a million words, in about 60 MiB, and starts afresh when full.
 
     `whole_words` are words that are one token whatever the merges say.
     """
@@ -47,11 +47,11 @@ class WordCache:
         ids, offsets = np.empty(len(data) + _COPIED, np.uint32), np.zeros(texts + 1, np.int64)
         cursor = np.zeros(3, np.int64)
         while wanted := _encode(self._splitter, self._merges, self._memory, self._scratch, data, cursor, ids, offsets):
-            if wanted > len(self._scratch.ranks):
+            if wanted > len(self._scratch.heap) // 2:
                 self._scratch = scratch_for(2 * wanted)
             else:
                 self._memory = self._fresh_memory(max(wanted, _POOL_BYTES))
-        if len(self._scratch.ranks) > _POOL_BYTES:  # Give back what an enormous word took.
+        if len(self._scratch.heap) // 2 > _POOL_BYTES:  # Give back what an enormous word took.
             self._scratch, self._memory = scratch_for(_BLOCK_BYTES), self._fresh_memory(_POOL_BYTES)
         return ids[: offsets[-1]].copy(), offsets
 
@@ -80,7 +80,7 @@ def _encode(
     while cursor[0] < len(data) - PADDING:
         count = scan(splitter, data, cursor[0], block)
         block_bytes: int = block[count] - block[0]
-        if block_bytes > len(scratch.ranks) or not has_room(words, count, block_bytes):
+        if block_bytes > len(scratch.heap) // 2 or not has_room(words, count, block_bytes):
             return block_bytes
         seen = words.size[0]
         number_words(words, data, block[: count + 1], memory.numbers)
@@ -100,10 +100,10 @@ def _copy_out(memory: _Memory, count: int, cursor: Array, ids: Array, offsets: A
             ended += 1
             offsets[ended] = written
             continue
-        first = signed(memory.bounds[number])
-        size = signed(memory.bounds[number + 1]) - first
+        first = signed(memory.bounds[unsigned(number)])
+        size = signed(memory.bounds[unsigned(number + 1)]) - first
         for place in range(_COPIED):
-            ids[np.uint64(written + place)] = memory.ids[first + place]
+            ids[unsigned(written + place)] = memory.ids[first + place]
         for place in range(_COPIED, size):
             ids[written + place] = memory.ids[first + place]
         written += size

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchloom.jit import Array
-from batchloom.tokenizer.machine import PADDING, lean, lean_inline, load_eight, prefetch, signed
+from batchloom.tokenizer.machine import PADDING, lean, lean_inline, load_eight, prefetch, signed, unsigned
 from batchloom.tokenizer.scanner import BLOCK_WORDS
 
 # Unsigned, because the compiler assumes that a signed product never overflows.
@@ -15,8 +15,8 @@ _MULTIPLIER = np.uint64(0x2545F4914F6CDD1D)
 class WordTable(NamedTuple):
     """Word n, below `size[0]`, is `pool[bounds[n] : bounds[n + 1]]`.
 
-    A slot is a key, and the word's length << 32 | its number. Up to eight bytes are their own key, so most words are
-    found without a look at the pool; longer ones have a hash.
+    A slot is a key, and the word's length << 32 | its number. Words of up to eight bytes have equal keys only if they
+    are equal, so most words are found without a look at the pool.
     """
 
     slots: Array
@@ -42,55 +42,50 @@ def has_room(table: WordTable, words: int, total_bytes: int) -> bool:
 def number_words(table: WordTable, data: Array, bounds: Array, numbers: Array) -> None:
     """Set `numbers[i]` for each non-empty word `data[bounds[i] : bounds[i + 1]]`. The table must have room for all."""
     for first in range(0, len(bounds) - 1, BLOCK_WORDS):
-        last = min(first + BLOCK_WORDS, len(bounds) - 1)
-        for word in range(first, last):
-            numbers[word] = _key(data, bounds[word], bounds[word + 1])
-            prefetch(table.slots, 2 * _home(table.slots, numbers[word]))
-        for word in range(first, last):
-            numbers[word] = _number(table, numbers[word], data, bounds[word], bounds[word + 1] - bounds[word])
+        edges, found = bounds[first : first + BLOCK_WORDS + 1], numbers[first:]
+        for word in range(len(edges) - 1):
+            found[word] = _key(data, edges[word], edges[word + 1])
+            prefetch(table.slots, 2 * (found[word] >> 32 & len(table.slots) - 1))
+        for word in range(len(edges) - 1):
+            found[word] = _number(table, found[word], data, edges[word], edges[word + 1] - edges[word])
 
 
 @lean_inline
 def mix(value: int) -> int:
-    """Return a hash in which the upper half depends on every bit of `value`."""
-    product = np.uint64(value) * _MULTIPLIER
-    mixed: int = signed((product ^ product >> np.uint64(32)) * _MULTIPLIER)
+    """Return a hash in which the upper half depends on every bit of `value`. No two values share one."""
+    product = unsigned(value) * _MULTIPLIER
+    mixed: int = signed((product ^ product >> unsigned(32)) * _MULTIPLIER)
     return mixed
 
 
 @lean_inline
-def _home(slots: Array, key: int) -> int:
-    return mix(key) >> 32 & len(slots) - 1
-
-
-@lean_inline
 def _key(data: Array, start: int, stop: int) -> int:
-    key: int = load_eight(data, start)
+    key = load_eight(data, start)
     if stop - start <= 8:
-        return key << 64 - 8 * (stop - start)
+        return mix(key << 64 - 8 * (stop - start))
     for place in range(start + 8, stop - 8, 8):
         key = mix(key) ^ load_eight(data, place)
-    hashed: int = mix(key) ^ load_eight(data, stop - 8)
-    return hashed
+    return mix(mix(key) ^ load_eight(data, stop - 8))
 
 
 @lean_inline
 def _number(table: WordTable, key: int, data: Array, start: int, length: int) -> int:
     slots, pool, bounds, size = table
-    slot = _home(slots, key)
-    while slots[slot, 1]:
-        entry = slots[slot, 1]
-        number: int = entry & 0xFFFFFFFF
-        is_likely = slots[slot, 0] == key and entry >> 32 == length
+    number: int
+    slot = key >> 32 & len(slots) - 1
+    while slots[unsigned(slot), 1]:
+        entry = slots[unsigned(slot), 1]
+        number = entry & 0xFFFFFFFF
+        is_likely = slots[unsigned(slot), 0] == key and entry >> 32 == length
         if is_likely and (length <= 8 or _are_equal(pool, bounds[number], data, start, length)):
             return number
         slot = slot + 1 & len(slots) - 1
-    number = size[0]
+    number = int(size[0])
     size[0] += 1
     slots[slot, 0], slots[slot, 1] = key, length << 32 | number
     kept = bounds[number]
     for offset in range(length):
-        pool[kept + offset] = data[start + offset]
+        pool[unsigned(kept + offset)] = data[unsigned(start + offset)]
     bounds[number + 1] = kept + length
     return number
 

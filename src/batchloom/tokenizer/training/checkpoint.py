@@ -54,7 +54,8 @@ class Checkpoint:
         if self.path is None:
             return
         header = {"format_version": FORMAT_VERSION, "identity": self._identity, "tally": vars(state.tally)}
-        arrays = state.words._asdict() | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
+        arrays = state.words._asdict()
+        arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
         if state.merges is not None:
             arrays["merges"] = np.array(state.merges, np.int32).reshape(-1, 2)
         with atomic_path(self.path) as temporary, open(temporary, "wb") as file:

@@ -82,7 +82,7 @@ def _check_choice(name: str, value: str | None, choices: Sequence[str | None]) -
 def _file_corpus(patterns: Sequence[StrPath], options: ReadOptions, skip: bool, out: StrPath | None) -> Corpus:
     if not patterns:
         raise UsageError("There are no files to train the tokenizer on. Name at least one.")
-    found = find_files(list(map(os.fspath, patterns)), os.getcwd())
+    found = find_files([os.fspath(pattern) for pattern in patterns], os.getcwd())
     if out is not None and os.path.realpath(out) in {os.path.realpath(file.location) for file in found}:
         raise UsageError(f"{out} is one of the files to train on, and would be overwritten. Write somewhere else.")
     portions = (
