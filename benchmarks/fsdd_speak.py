@@ -27,6 +27,7 @@ EXAMPLE = Path(__file__).parents[1] / "examples" / "fsdd_speak.yaml"
 def example_recipe(data, work):
     recipe = yaml.safe_load(EXAMPLE.read_text()) | {"store": work / "store"}
     recipe["sources"]["digits"] |= {"path": data / "train.jsonl", "validation": data / "test.jsonl"}
+    recipe["train"]["report_to"] = []
     return recipe
 
 
@@ -53,11 +54,11 @@ def score(run, recognizer, data):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--recognizer", required=True)
+    parser.add_argument("--recognizer", help="without it, the model is only trained")
     parser.add_argument("--data", type=Path, default=Path(os.environ.get("BATCHLOOM_TEST_DATA", "."), "speech/fsdd"))
     arguments = parser.parse_args()
     work, data = arguments.work.resolve(), arguments.data.resolve()
-    recipe, recognizer = example_recipe(data, work), load_recognizer(arguments.recognizer)
+    recipe = example_recipe(data, work)
 
     def timed(name, action):
         started, used = time.perf_counter(), time.process_time()
@@ -67,7 +68,8 @@ def main():
 
     timed("fit the codec and build", lambda: batchloom.build(recipe, workers=1))
     timed("train", lambda: batchloom.train(recipe, work / "run", device="cpu"))
-    print(json.dumps(score(work / "run", recognizer, data)))
+    if arguments.recognizer:
+        print(json.dumps(score(work / "run", load_recognizer(arguments.recognizer), data)))
 
 
 if __name__ == "__main__":

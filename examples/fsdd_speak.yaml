@@ -15,12 +15,12 @@ sources:
     validation: data/fsdd/test.jsonl
     codes: block
     delay: true
-batch: {layout: packed, rows: 8, length: 256}
+batch: {layout: packed, rows: 4, length: 256}
 train:
   model: {layers: 3, width: 128, heads: 4}
-  steps: 2000
+  steps: 2500
   learning_rate: 0.003
   warmup_steps: 100
   log_every: 100
-  evaluate_every: 500
+  evaluate_every: 1250
   checkpoint_every: 500

@@ -227,3 +227,9 @@ def test_all_sources_arrange_their_codes_alike(tmp_path):
     recipe["sources"]["other"] = {"kind": "tts", "path": DIGITS, "codes": "block"}
     with pytest.raises(RecipeError, match="differ in `codes`"):
         batchloom.build(recipe)
+
+
+def test_a_tokenizer_trained_on_the_recipe_gets_the_speech_tokens(tmp_path):
+    folder, top = write_codes(tmp_path / "d", SOME * 3), {"tokenizer": {"train": {"vocab_size": 265}}}
+    loader = built(tts_recipe(tmp_path, folder, top=top))[1]
+    assert sample_texts(loader) == EXPECTED * 3 and loader.tokenizer.vocab_size == 265 + 8 + 32

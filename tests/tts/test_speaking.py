@@ -1,3 +1,5 @@
+import base64
+import html
 import io
 import json
 
@@ -5,7 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from support import write_jsonl
+from support import built_recipe, write_jsonl
 from tts_support import DIGITS, SMALL_CODEC, SPEECH, built, tts_recipe, write_codes
 
 import batchloom
@@ -122,3 +124,12 @@ def test_previews_of_speech_and_of_codes_without_a_codec(tmp_path):
     assert caption == "manifest.jsonl, line 1: zero"
     assert np.array_equal(soundfile.read(io.BytesIO(wav))[0], soundfile.read(SPEECH / "audio/zero-en-us.flac")[0])
     assert audio_previews(built(tts_recipe(tmp_path, write_codes(tmp_path / "d", [("a", [1])])))[1], "voice", 3) == []
+
+
+def test_the_report_plays_decoded_samples(tmp_path, cli):
+    recipe = built_recipe(tmp_path, **tts_recipe(tmp_path, DIGITS, codec=CODEC))
+    assert cli("report", recipe, "--out", tmp_path / "report.html")[0] == 0
+    ((_, wav),) = audio_previews(batchloom.Loader(recipe), "voice", 1)
+    assert f"data:audio/wav;base64,{base64.b64encode(wav).decode()}" in html.unescape(
+        (tmp_path / "report.html").read_text()
+    )

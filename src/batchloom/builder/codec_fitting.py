@@ -9,25 +9,25 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from batchloom.audio.codec_options import CodecOptions
 from batchloom.audio.codecs.mel import FRAME_RATE, MelCodec
 from batchloom.builder.assets import Workshop
 from batchloom.builder.identity import SourceInputs
-from batchloom.builder.jobs import split_of
+from batchloom.builder.jobs import parse_chunks
 from batchloom.errors import BadRecord, InputError
 from batchloom.jit import Array
 from batchloom.kinds import Context, Parsed, Rejected
 from batchloom.kinds.tts_options import TtsOptions
 from batchloom.kinds.tts_utterances import UtteranceKind
-from batchloom.readers import InputFile
+from batchloom.readers import Chunk, InputFile, Rows
 from batchloom.store import Split
 from batchloom.tokenizer import Tokenizer
 
 # Half a second from each of many clips covers more voices than all of a few.
 _LEAST_FRAMES_A_CLIP = 25
 _CHUNK_BYTES = 32 << 20
+_Candidate = tuple[int, InputFile, Chunk]
 
 
 class _Listener(UtteranceKind):
@@ -41,45 +41,33 @@ class _Listener(UtteranceKind):
     def parse(self, record: dict[str, Any], file: InputFile) -> Parsed:
         return self.read_audio_record(record, file)
 
-    def candidates(self, split: Split = "train") -> Iterator[tuple[InputFile, int, dict[str, Any]]]:
-        """Yield the records that are worth decoding."""
-        for file in self._inputs.files.get(split, []):
+    def candidates(self, split: Split = "train") -> Iterator[_Candidate]:
+        """Yield each record as a chunk of its own, except those that their language rules out without decoding."""
+        for number, file in enumerate(self._inputs.files.get(split, [])):
             for chunk in self.chunks(self.options, file, _CHUNK_BYTES):
                 for line, record in chunk.records():
                     try:
-                        if isinstance(record, BadRecord):
-                            raise record.with_traceback(None)
-                        self.options.check_language(self.options.language(record))
-                    except (BadRecord, Rejected) as error:
-                        self._leave_out(error, file, line)
+                        with suppress(BadRecord):  # Reported when the record is parsed.
+                            if not isinstance(record, BadRecord):
+                                self.options.check_language(self.options.language(record))
+                    except Rejected as rejection:
+                        self.left_out[str(rejection)] += 1
                     else:
-                        yield file, line, record
+                        yield number, file, Rows([(line, record)], 0)
 
     @cached_property
     def _held_out(self) -> Array | None:
-        hashes = []
-        for file, _, record in self.candidates("validation"):
-            with suppress(BadRecord, Rejected):
-                hashes.append(xxh3_64_intdigest(self.parse(record, file).content))
-        return np.unique(np.array(hashes, np.uint64)) if hashes else None
+        kept = parse_chunks(self, self.candidates("validation"), "validation", None, Counter())
+        hashes = np.unique(np.fromiter((record.content_hash for record in kept), np.uint64))
+        return hashes if len(hashes) else None
 
-    def training_clip(self, file: InputFile, line: int, record: dict[str, Any]) -> Array:
+    def training_clip(self, candidate: _Candidate) -> Array:
         """Return a record's waveform; an empty one if the build will not train on it."""
-        try:
-            content, utterance = self.parse(record, file)
-            if split_of(record, xxh3_64_intdigest(content), self.options, "train", self._held_out) == "train":
-                return np.asarray(utterance.sound)
+        for record in parse_chunks(self, [candidate], "train", self._held_out, self.left_out):
+            if record.split == "train":
+                return np.asarray(record.value.sound)
             self.left_out["held out for validation"] += 1
-        except (BadRecord, Rejected) as error:
-            self._leave_out(error, file, line)
         return np.empty(0, np.float32)
-
-    def _leave_out(self, error: BadRecord | Rejected, file: InputFile, line: int) -> None:
-        if isinstance(error, BadRecord) and self.options.on_error == "stop":
-            raise InputError(
-                f"{file.location}, line {line}: {error} To skip and count such records, set `on_error: skip`."
-            ) from None
-        self.left_out[error.reason if isinstance(error, BadRecord) else str(error)] += 1
 
 
 def fit_codec(options: CodecOptions, sources: Mapping[str, TtsOptions], base: str, workshop: Workshop) -> MelCodec:
@@ -96,7 +84,7 @@ def fit_codec(options: CodecOptions, sources: Mapping[str, TtsOptions], base: st
             listener.left_out.clear()
             for candidate in listener.candidates():
                 # Where a clip is left out, the next ones make up for it, so strict filters still leave enough.
-                if taken * total <= seen * wanted and len(clip := listener.training_clip(*candidate)):
+                if taken * total <= seen * wanted and len(clip := listener.training_clip(candidate)):
                     taken += 1
                     yield clip
                 seen += 1
