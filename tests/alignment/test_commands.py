@@ -8,6 +8,7 @@ import soundfile
 import torch
 import transformers
 from alignment_support import LETTERS, assert_well_formed, save_tiny_wav2vec2
+from support import built_recipe
 
 import batchloom
 from batchloom.audio.reading import read_audio, to_int16
@@ -132,6 +133,18 @@ def test_a_conformer_is_given_the_hint_and_aligns():
     np.testing.assert_array_equal(hinted.log_probs, loaded.log_probs(samples, "a red thread"))
     assert not np.array_equal(hinted.log_probs, compute_emissions(CLIPS[1], loaded).log_probs)
     assert_well_formed(batchloom.align(CLIPS, TEXT, loaded, hint=TEXT, chunk_seconds=1), TEXT)
+
+
+def test_a_run_is_a_model(cli, text_file, tmp_path):
+    recipe = built_recipe(
+        tmp_path,
+        sources={"clips": {"kind": "speech", "path": CLIPS[0].parents[1] / "sentences.jsonl"}},
+        batch={"layout": "padded", "rows": 3},
+        train={"steps": 1, "device": "cpu", "model": {"layers": 1, "width": 16, "heads": 2}},
+    )
+    batchloom.train(recipe, tmp_path / "run")
+    status, printed, _ = cli("align", *CLIPS, text_file, "--model", tmp_path / "run", "--json")
+    assert (status, [word["word"] for word in json.loads(printed)["words"]]) == (0, TEXT.split())
 
 
 def test_transcribe_prints_text_or_json(cli, folder, model, text_file):

@@ -12,7 +12,7 @@ from batchloom.errors import BatchloomError, UsageError
 from batchloom.inference.recognizers import vocabulary_of
 
 FIRST, SECOND = "THE LOOM STANDS BY THE WINDOW", "A RED THREAD CROSSES THE BLUE ONE"
-UNSPOKEN = "nobody ever read this passage aloud, or wished to. " * 3
+UNSPOKEN = "nobody ever read this passage aloud — or wished to. " * 3
 
 
 def assert_on(words, spans):

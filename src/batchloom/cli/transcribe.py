@@ -168,7 +168,7 @@ def align(
         kept = f"{summary.segments:,} segments, {summary.seconds:,.1f} s, {summary.words:,} words"
         print(printable(f"{manifest}: {kept}."), file=stream)
         for reason, dropped in summary.dropped_words.items():
-            print(f"Dropped {dropped:,} words: {reason}.", file=stream)
+            print(f"Words dropped, {reason}: {dropped:,}", file=stream)
 
 
 def _choose_format(format: str | None, targets: Sequence[Path | None], *, inputs: Sequence[str | None]) -> str | None:

@@ -1,5 +1,6 @@
 """Forced alignment: a span and a score for every word of a text."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -58,7 +59,7 @@ def align_words(emissions: Emissions | Sequence[Emissions], text: str, *, langua
     placement, recordings = Placement(parts, words, lines, language), lay_out(parts)
     hosts = _hosts(placement, recordings)
     _seat_guests(hosts, lines)
-    scores = {index: found.score for index, found in placement.found.items()}
+    scores = _scores(placement, lines)
     timed = []
     for host in hosts:
         spans, offset = host.spans(), recordings[host.recording].offset
@@ -66,10 +67,22 @@ def align_words(emissions: Emissions | Sequence[Emissions], text: str, *, langua
             start, end = (offset + edge for edge in edges)
             if end - start > 2 * 10**-DIGITS:
                 start, end = round(start, DIGITS), round(end, DIGITS)
-            score = scores.get(index if index in placement.spellings else host.index, 0.0)
             spoken = placement.spoken.get(index)
-            timed.append(Word(words[index], start, end, round(score, 4), host.recording, lines[index], spoken))
+            timed.append(Word(words[index], start, end, scores[index], host.recording, lines[index], spoken))
     return Alignment(timed, recordings)
+
+
+def _scores(placement: Placement, lines: list[int]) -> list[float]:
+    """A silent word has the score of the word before it, or of the one after it if it opens a line."""
+    scores, said = [0.0] * len(lines), list(placement.spellings)
+    for index, found in placement.found.items():
+        scores[index] = round(found.score, 4)
+    for index in range(len(lines)) if said else ():
+        if index not in placement.spellings:
+            place = bisect_left(said, index)
+            follows = place == len(said) or (place > 0 and lines[said[place - 1]] == lines[index])
+            scores[index] = scores[said[place - follows]]
+    return scores
 
 
 def _hosts(placement: Placement, recordings: list[Recording]) -> list[_Host]:
