@@ -63,7 +63,7 @@ class Placement:
         spellings = list(self.spellings.values())
         frames = len(self.search.costs)
         tokens_heard = np.count_nonzero(np.diff(self.search.heard)[self.search.sounds(0, frames) - 1])
-        possible = min(tokens_heard, sum(map(len, spellings)))
+        possible = min(int(tokens_heard), sum(map(len, spellings)))
         for skip_cost in _SKIP_COSTS:
             places = self.search.find(spellings, 0, frames, sentence_ends, skip_cost)
             if sum(found.labels for found in places if found and found.score > _GOOD_SCORE) > _UNDERSTOOD * possible:

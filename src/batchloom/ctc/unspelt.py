@@ -60,7 +60,7 @@ def share_speech(search: Search, words: Sequence[str], start: int, stop: int, *,
         lowest += int(np.abs(still_open - share * len(frames)).argmin()) + 1
         cuts.append(choices[lowest - 1])
     return [
-        Found(part, 1 + np.count_nonzero(np.diff(search.heard[part])), _confidence(search, part))
+        Found(part, 1 + int(np.count_nonzero(np.diff(search.heard[part]))), _confidence(search, part))
         for part in np.split(frames, cuts)
     ]
 

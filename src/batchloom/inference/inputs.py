@@ -19,7 +19,7 @@ def is_several(audio: Any) -> bool:
 
 
 def as_recordings(audio: Any) -> Sequence[Any]:
-    return audio if is_several(audio) else [audio]  # type: ignore[no-any-return]
+    return audio if is_several(audio) else [audio]
 
 
 def text_or_file(text: StrPath) -> str:

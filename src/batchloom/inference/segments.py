@@ -56,10 +56,11 @@ def write_segments(alignment: Alignment, manifest: StrPath, limits: SegmentLimit
     def parts(before: Word, after: Word) -> bool:
         return (before.score < unheard) != (after.score < unheard) or after.start - before.end > _PAUSE_SECONDS
 
-    lines, dropped, position = [], Counter[str](), 0
+    lines: list[dict[str, Any]] = []
+    dropped, position = Counter[str](), 0
     for run in split_at(alignment.words, parts):
         for words in split_to_fit(run, max_seconds=limits.max_seconds - 2 * _MARGIN_SECONDS):
-            line = {"audio_filepath": paths[words[0].recording]} | _describe(alignment, position, words)
+            line = _describe(alignment, position, words)
             position += len(words)
             failures = {
                 "not heard": words[0].score < unheard,
@@ -70,7 +71,7 @@ def write_segments(alignment: Alignment, manifest: StrPath, limits: SegmentLimit
             if reason := next((reason for reason, failed in failures.items() if failed), None):
                 dropped[reason] += len(words)
             else:
-                lines.append(line)
+                lines.append({"audio_filepath": paths[words[0].recording], **line})
     write_atomic(manifest, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
     seconds = round(sum(line["duration"] for line in lines), 3)
     return SegmentSummary(len(lines), seconds, len(alignment.words) - dropped.total(), dict(dropped))
