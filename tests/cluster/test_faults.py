@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 from cluster_support import flip_byte, is_running, wait_until, write_documents
-from support import built_recipe, fingerprint, store_files, take, write_recipe
+from support import built_recipe, fingerprint, store_files, take, token_source, write_jsonl, write_recipe
 
 import batchloom
 from batchloom.errors import InputError, StoreError
@@ -76,8 +76,8 @@ def test_a_build_killed_at_random_moments_ends_as_a_clean_one(tmp_path, untroubl
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
 def test_a_signal_ends_the_build_and_all_its_workers(tmp_path, sent):
-    write_documents(tmp_path / "a.jsonl", 20_000)
-    recipe = write_recipe(tmp_path, sources={"a": SOURCES["a"] | {"shard_bytes": 1000}}, store="store")
+    source, _ = token_source(tmp_path, "a", [20] * 20_000, shard_bytes=500)
+    recipe = write_recipe(tmp_path, sources={"a": source}, store="store")
     command = [sys.executable, "-m", "batchloom", "build", recipe, "--workers", "2"]
     with subprocess.Popen(
         command,
@@ -234,8 +234,10 @@ def test_no_flipped_byte_gives_a_wrong_batch(tmp_path, untroubled):
     assert refusals > 20
 
 
-def test_an_error_in_a_build_worker_reaches_the_caller(tmp_path):
-    recipe = make_recipe(tmp_path)
+@pytest.mark.parametrize("kind", ["text", "tokens"])  # Small text jobs run on threads, the others in processes.
+def test_an_error_in_a_build_worker_reaches_the_caller(tmp_path, kind):
+    write_jsonl(tmp_path / "b.jsonl", [{"text": "abc", "input_ids": [1, 2, 3]}] * 200)
+    recipe = write_recipe(tmp_path, sources={"b": {"kind": kind, "path": "b.jsonl", "shard_bytes": 2000}})
     with open(tmp_path / "b.jsonl", "a") as file:
         file.write("{not json\n")
     with pytest.raises(InputError, match=r"b\.jsonl, line 201: malformed JSON"):

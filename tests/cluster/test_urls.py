@@ -2,10 +2,12 @@
 
 import errno
 import threading
+import uuid
 from contextlib import suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import fsspec
 import pytest
 from cluster_support import HOST, write_documents
 from support import built_recipe, fingerprint, store_files, write_recipe
@@ -14,6 +16,7 @@ import batchloom
 from batchloom import retrying
 from batchloom.errors import InputError
 from batchloom.files import is_file, open_binary
+from batchloom.readers import find_files
 from batchloom.retrying import RemoteError, with_retries
 
 
@@ -101,3 +104,10 @@ def test_pauses_double_up_to_a_limit_and_end_with_the_patience(monkeypatch):
     assert sum(pauses) == pytest.approx(60)
     for attempt, pause in enumerate(pauses[:-1]):
         assert 0.5 <= pause / min(0.1 * 2**attempt, 10) <= 1
+
+
+def test_a_folder_at_a_url_is_read_without_its_paperwork_and_unknown_files_are_named(caplog):
+    system, url = fsspec.filesystem("memory"), f"memory://{uuid.uuid4().hex}"
+    system.pipe({f"{url}/{name}": b"{}" for name in ("LICENSE", "README.md", "license.jsonl", "x.jsonl", "x.jsonl.1")})
+    assert [file.name for file in find_files([url], ".")] == ["license.jsonl", "x.jsonl"]
+    assert "Not reading 1 file(s) of unknown type" in caplog.text and "x.jsonl.1" in caplog.text

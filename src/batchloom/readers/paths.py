@@ -83,15 +83,25 @@ def _choose_from_folder(folder: str, listing: Iterable[str], suffixes: Collectio
         # `cache-*.arrow` files are what `Dataset.map` leaves in a saved dataset: copies of its rows.
         if parent in saved and (leaf in _SAVED_DATASET_FILES or leaf.startswith("cache-")):
             continue
-        is_data = suffix_of(leaf) in suffixes and leaf.lower().split(".")[0] not in _PAPERWORK
-        (chosen if is_data else ignored).append(name)
+        (chosen if suffix_of(leaf) in suffixes and not _is_paperwork(leaf) else ignored).append(name)
     if not chosen:
         raise InputError(
             f"The folder {folder} holds no file ending in {', '.join(suffixes)}. Name its files with a glob instead."
         )
-    if ignored:
+    unknown = [name for name in ignored if not _is_paperwork(posixpath.basename(name))]
+    if unknown and set(suffixes) == FORMATS.keys():
+        logger.warning(
+            "Not reading %d file(s) of unknown type in %s, such as %s. To read them, name the files with a glob.",
+            *(len(unknown), folder, unknown[0]),
+        )
+    elif ignored:
         logger.info("Not reading %d other file(s) in %s, such as %s.", len(ignored), folder, ignored[0])
     return [prefix + name for name in chosen]
+
+
+def _is_paperwork(leaf: str) -> bool:
+    """`LICENSE.txt` is no data, but `license.jsonl` is."""
+    return leaf.lower().split(".")[0] in _PAPERWORK and FORMATS.get(suffix_of(leaf), "text") == "text"
 
 
 class _Local:
