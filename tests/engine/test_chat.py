@@ -221,3 +221,42 @@ def test_real_chats_equal_transformers_with_smollm2(tmp_path, shared_data):
             f"{message['content']}<|im_end|>" for message in record["messages"] if message["role"] == "assistant"
         ]
         assert [text.lstrip() for text in stretches] == [text.lstrip() for text in answers]
+
+
+def calling(name, **arguments):
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    turn = {"role": "assistant", "content": "Hm.", "tool_calls": [call]}
+    return [PAIR[0], turn, {"role": "tool", "content": "RESULT"}, PAIR[1]]
+
+
+def test_parquet_gives_tool_calls_no_arguments_of_other_calls(tmp_path):
+    records = [{"messages": calling("weather", city="Oslo")}, {"messages": calling("add", a=1)}]
+    parquet.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
+    assert collate(tmp_path, [], path="a.parquet") == collate(tmp_path, records)
+
+
+def test_a_result_printed_inside_the_turn_is_not_trained(tmp_path, references):
+    template = (
+        "{% for m in messages if m.role != 'tool' %}<|im_start|>{{ m.role }}\n{% for call in m.tool_calls %}"
+        "{{ call.function.name }}<think>got {{ messages[2].content }}.</think>{% endfor %}{{ m.content }}<|im_end|>"
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    [(_, stretches)] = collate(tmp_path, [{"messages": calling("add")}], references["bytes"][0], chat_template=template)
+    assert stretches == ["add<think>", "Hm.<|im_end|>", "3<|im_end|>"]
+
+
+def test_calls_that_the_template_ignores_are_counted(tmp_path):
+    collate(tmp_path, [{"messages": calling("add", a=1)}], chat_template=TEMPLATES["chatml"])
+    notes = batchloom.build(tmp_path / "recipe.yaml").sources["a"].notes
+    assert notes == {"tool calls that the chat template leaves out": 1}
+
+
+def test_a_template_that_wants_parts_gets_them(tmp_path):
+    template = TEMPLATES["chatml"].replace("{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}")
+    assert collate(tmp_path, [{"messages": CHAT}], chat_template=template) == collate(tmp_path, [{"messages": CHAT}])
+
+
+def test_an_edited_inline_template_rebuilds(tmp_path):
+    for word in ("one", "two"):
+        template = f"{word} https://example.org/{TEMPLATES['chatml']}"
+        assert collate(tmp_path, [{"messages": PAIR}], chat_template=template)[0][0][:3] == list(word.encode())

@@ -329,3 +329,13 @@ def test_the_heap_does_not_grow_with_the_corpus(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < peaks[1] + 50_000  # Less than one byte for every two samples.
+
+
+def test_persistent_workers_start_where_the_loader_stands(corpus):
+    recipe = {"sources": {"s100": {}}, "batch": LAYOUTS[0]}
+    loader = corpus.loader(recipe)
+    wrapped = torch.utils.data.DataLoader(loader, batch_size=None, num_workers=2, persistent_workers=True)
+    loader.load_state_dict(loader.state_dict(after=take(wrapped, 7)[-1]))
+    assert [batch.index for batch in take(wrapped, 4)] == [7, 8, 9, 10]
+    loader.set_epoch(3)
+    assert list(map(fingerprint, wrapped)) == list(map(fingerprint, loader))

@@ -216,3 +216,18 @@ def test_flat_token_files_are_cut_after_an_id(tmp_path, shard_bytes):
         stored_documents(tmp_path, path="a.bin", split_at=256)
     with pytest.raises(BatchloomError, match="`split_at`"):
         stored_documents(tmp_path, path="a.npy")
+
+
+def test_a_row_that_holds_a_fields_name_is_no_header(tmp_path):
+    with pytest.raises(BatchloomError, match="no header"):
+        read(tmp_path, "a.csv", b"id,type,body\n1,text,hello\n2,code,world\n")
+
+
+def test_an_empty_quoted_cell_is_a_record(tmp_path):
+    assert read(tmp_path, "a.csv", b'text\none\n""\n\ntwo\n') == [(2, "one"), (3, ""), (5, "two")]
+
+
+def test_arrows_own_types_come_as_json_values(tmp_path):
+    columns = {"text": pa.array(['{"a": [1]}'], pa.json_()), "at": pa.array([2**62 + 1], pa.timestamp("us"))}
+    parquet.write_table(pa.table(columns), tmp_path / "b.parquet")
+    assert read(tmp_path, "a.parquet", (tmp_path / "b.parquet").read_bytes()) == [(1, {"a": [1]})]

@@ -42,7 +42,10 @@ def model_arguments(batch: "Batch", model: Any) -> dict[str, Any]:
             for name, tensor in tensors.items()
         }
     # The mean over no targets is NaN; their sum divided by one is the zero that a filler must give.
-    return {**tensors, "use_cache": False} | ({} if batch.num_targets else {"num_items_in_batch": 1})
+    extras: dict[str, Any] = {} if batch.num_targets else {"num_items_in_batch": 1}
+    if not len(batch.pieces) and getattr(inner.config, "output_router_logits", False):
+        extras["output_router_logits"] = False  # Or a mixture of experts would add a loss for routing the padding.
+    return {**tensors, "use_cache": False, **extras}
 
 
 def check_isolation(model: Any) -> float:
@@ -118,5 +121,5 @@ def _logits(model: Any, samples: list[torch.Tensor]) -> torch.Tensor:
     finally:
         for module, training in modes.items():
             module.training = training
-    logits: torch.Tensor = output[0][0].float()
+    logits: torch.Tensor = getattr(output, "logits", output[0])[0].float()
     return logits

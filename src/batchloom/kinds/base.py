@@ -93,6 +93,8 @@ class SourceOptions(Options):
 
 
 def _portable(value: Any) -> Any:
+    if isinstance(value, str) and "{{" in value:  # A template given in place of its path.
+        return value
     if isinstance(value, list):
         return [_portable(item) for item in value]
     return (

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -13,7 +14,7 @@ from batchloom.kinds.base import Context, Inputs, Kind, Parsed, Rejected, Source
 from batchloom.kinds.conversations import FIELD_NAMES, Conversation
 from batchloom.kinds.turns import TurnFinder
 from batchloom.options import PathText
-from batchloom.readers import InputFile, as_text, read_text, resolve
+from batchloom.readers import InputFile, ReadOptions, as_text, read_text, resolve
 from batchloom.store import AssetEntry, BlockSpan, Sample
 from batchloom.tokenizer import CHATML, ChatTemplate, Tokenizer
 
@@ -49,8 +50,8 @@ class ChatKind(Kind[ChatOptions]):
                 "The tokenizer has no chat template. Set the source's `chat_template` to chatml, to a template file "
                 "or to Jinja source."
             )
-        self._template = ChatTemplate(CHATML if source == "chatml" else source, self.tokenizer.roles)
-        self._turns = TurnFinder(self._template, self.tokenizer.markup)
+        template = ChatTemplate(CHATML if source == "chatml" else source, self.tokenizer.roles)
+        self._turns = TurnFinder(template, self.tokenizer.markup)
 
     @classmethod
     def tokenizer_needs(cls, options: ChatOptions) -> list[str] | None:
@@ -67,6 +68,10 @@ class ChatKind(Kind[ChatOptions]):
             raise RecipeError(f"The chat template {templates[0]} does not exist. Give a file, Jinja source or chatml.")
         return Inputs(super().find_inputs(options, patterns, base).files, templates)
 
+    @classmethod
+    def read_options(cls, options: ChatOptions, chunk_bytes: int) -> ReadOptions:
+        return replace(super().read_options(options, chunk_bytes), drop_null_keys=True)
+
     def parse(self, record: dict[str, Any], file: InputFile) -> Parsed:
         conversation = Conversation(record, self.options.field)
         if self.options.train_on == "all":
@@ -75,7 +80,7 @@ class ChatKind(Kind[ChatOptions]):
             trained = [message for message in conversation.messages if message["role"] == "assistant"]
         if self.options.train_on == "last":
             trained = trained[-1:]
-        if not any(message["content"].strip() or "tool_calls" in message for message in trained):
+        if not any(str(message["content"]).strip() or "tool_calls" in message for message in trained):
             raise Rejected("nothing to train on")
         try:
             turns = [
@@ -103,23 +108,29 @@ class ChatKind(Kind[ChatOptions]):
 
     def _sample(self, messages: list[Any], variables: dict[str, Any]) -> Sample:
         train_on = self.options.train_on
+        text = self._turns.render(messages, variables)
         try:
-            text, turns = self._turns.find(messages, variables)
+            stretches = self._turns.find(text, messages, variables)
         except BadRecord:
             if train_on != "all":
                 raise
-            text, turns = self._template.render(messages, **variables), []
+            stretches = []
+        for number, message in enumerate(messages):
+            for call in message.get("tool_calls", ()):
+                written = "".join(text[start:end] for start, end, turn in stretches if turn == number)
+                if stretches and str(call["function"]["name"]) not in written:
+                    self.notes["tool calls that the chat template leaves out"] += 1
         encoded = self.tokenizer.encode_marked(text)
         self.note_lost_bytes(encoded.lost_bytes)
         if not len(encoded.ids):
             raise Rejected("nothing to train on")
         blocks, done = [], 0
-        for number, (start, end) in enumerate(turns, 1):
+        for start, end, turn in stretches:
             # A token that straddles the start of a turn holds some of the answer, so it is trained.
             first = max(done, int(np.searchsorted(encoded.ends, start, side="right")))
             stop = max(first, int(np.searchsorted(encoded.starts, end)))
             blocks.append(BlockSpan(PROMPT, first - done, train_on == "all"))
-            blocks.append(BlockSpan(ASSISTANT, stop - first, train_on != "last" or number == len(turns)))
+            blocks.append(BlockSpan(ASSISTANT, stop - first, train_on != "last" or turn == stretches[-1].turn))
             done = stop
         blocks.append(BlockSpan(PROMPT, len(encoded.ids) - done, train_on == "all"))
         return Sample(encoded.ids, [block for block in blocks if block.length])

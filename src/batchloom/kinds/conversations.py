@@ -23,7 +23,7 @@ _ROLES = {
     "developer": "developer",
 }
 # Templates differ in the name they expect for a turn's reasoning; transformers offers them each, and so do we.
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _SPEAKER = re.compile(r"<(human|bot)>:")
 
 
@@ -111,17 +111,21 @@ class Conversation:
         message = {
             key: value for key, value in item.items() if value is not None and key not in (role_key, content_key)
         }
+        if "function_call" in message:  # OpenAI's older form of a tool call.
+            message["tool_calls"] = [_parsed(message.pop("function_call"))]
         if written == "function_call":  # ShareGPT's form of a tool call.
             calls = _parsed(require_field(item, content_key))
             message["tool_calls"] = calls if isinstance(calls, list) else [calls]
-            content = ""
+            content: Any = ""
         elif message.get("tool_calls") and find_field(item, content_key) is MISSING:
             content = ""
+        elif _ROLES[written] == "tool" and isinstance(find_field(item, content_key), dict):
+            content = require_field(item, content_key)
         else:
             content = _joined_parts(require_field(item, content_key), content_key)
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = [_tool_call(call) for call in as_list(calls, "tool_calls")]
-        if reasoning := next((key for key in _REASONING if key in message), None):
+        if reasoning := next((key for key in REASONING_KEYS if key in message), None):
             message = {"thinking": message[reasoning], **message, "reasoning_content": message[reasoning]}
         return {"role": _ROLES[written], "content": content} | message
 

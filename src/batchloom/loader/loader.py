@@ -21,6 +21,7 @@ from batchloom.loader.planning import PlannedSource, plan_sources
 from batchloom.loader.prefetch import prefetched
 from batchloom.loader.ranks import find_rank
 from batchloom.loader.resuming import Resumer
+from batchloom.loader.wrapping import SharedPosition
 from batchloom.plan import PieceCounts, Placement, Position, Stream
 from batchloom.plan.window import COLUMN
 from batchloom.recipe import Recipe, RecipeLike
@@ -40,6 +41,10 @@ class _Step(NamedTuple):
 def _in_bursts(steps: Iterator[_Step], size: int) -> Iterator[_Step]:
     while burst := list(islice(steps, size)):
         yield from burst
+
+
+def _origin(stream: Stream) -> Position | None:
+    return stream.change and stream.change.start
 
 
 class Loader(IterableDataset[Any]):
@@ -72,6 +77,7 @@ class Loader(IterableDataset[Any]):
         self._workers, self._prefetch = workers, prefetch
         self._pin_memory = (workers > 0 if pin_memory is None else pin_memory) and torch.cuda.is_available()
         self.built = open_built(self.recipe, check_inputs=check_inputs)
+        self._shared = SharedPosition()
         self._open()
         self._move_to(Position(0, 0, 0, 0))
 
@@ -93,11 +99,14 @@ class Loader(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         """Yield batches to the end of the current pass, or for ever. Moving the position redirects the iterator."""
+        if (worker := get_worker_info()) is not None:
+            self._position = self._shared.start(self._position, warn=worker.id == 0 and self.split == "train")
+            self._stream.remember(self._position)
         while True:
             position = self._position
             # Making a batch empties the CPU's caches, after which planning one step costs as much as several.
             steps = _in_bursts(self._steps(position), 16)
-            if (worker := get_worker_info()) is not None:  # Inside a DataLoader, which takes from its workers in turn.
+            if worker is not None:  # A DataLoader takes from its workers in turn.
                 steps = islice(steps, worker.id, None, worker.num_workers)
             depth = self._workers * self._prefetch
             steps = fetching_ahead(steps, position, self._stream, self._collate, depth=depth)
@@ -180,7 +189,8 @@ class Loader(IterableDataset[Any]):
         """The first batch of the current pass that no rank has been handed."""
         return self._position.index
 
-    def _move_to(self, position: Position) -> None:
+    def _move_to(self, position: Position, *, new_stream: bool = False) -> None:
+        self._shared.publish(position, new_stream=new_stream)
         self._position, self._recent_epoch = position, position.epoch
         self._stream.remember(position)
 
@@ -213,7 +223,9 @@ class Loader(IterableDataset[Any]):
         With `allow_changes` the weights, the schedule, the batch shape and the set of sources may differ. No sample of
         a remaining source is then repeated or lost.
         """
-        self._move_to(self._resumer.load(state, allow_changes=allow_changes))
+        before = self._stream
+        position = self._resumer.load(state, allow_changes=allow_changes)
+        self._move_to(position, new_stream=_origin(self._stream) != _origin(before))
 
     # Looking at the data
 
@@ -283,4 +295,5 @@ class Loader(IterableDataset[Any]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._open()
-        self.load_state_dict(state["_position"])
+        self._position = self._resumer.load(state["_position"], allow_changes=False)
+        self._stream.remember(self._position)

@@ -23,13 +23,17 @@ class Chunk(Protocol):
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """`columns` are names by which a table's header is recognised; plain text goes into the field `text_field`."""
+    """`columns` are names by which a table's header is recognised; plain text goes into the field `text_field`.
+
+    Parquet and Arrow give each nested object the keys of all the others, as nulls; `drop_null_keys` takes them out.
+    """
 
     columns: tuple[str, ...] = ("text",)
     text_field: str = "text"
     format: str | None = None
     documents: Literal["file", "paragraph", "line"] = "file"
     chunk_bytes: int = 4 << 20
+    drop_null_keys: bool = False
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,14 @@ def _find_header(lines: list[str], columns: Iterable[str], delimiters: str, loca
         splits = {delimiter: next(csv.reader([line], delimiter=delimiter), []) for delimiter in delimiters}
         matching = [delimiter for delimiter, cells in splits.items() if wanted & set(map(fold, cells))]
         if matching:
-            return skipped, max(matching, key=lambda delimiter: len(splits[delimiter]))
+            delimiter = max(matching, key=lambda delimiter: len(splits[delimiter]))
+            widths = [
+                sum(map(bool, next(csv.reader([text], delimiter=delimiter), []))) for text in lines[: skipped + 1]
+            ]
+            # A title is narrower than the header. Below a line that is as wide, this is a row that holds the word.
+            if widths[-1] == 1 or widths[-1] > max(widths[:-1], default=0):
+                return skipped, delimiter
+            break
     raise InputError(
         f"{location}, line 1: no header with a column named {' or '.join(map(repr, columns))}; the file starts with "
         f"{lines[0].strip()[:80]!r}. Add a header, or name your columns under the source's `fields`."
@@ -81,7 +88,14 @@ def _rows(lines: Iterable[str], skipped: int, dialect: dict[str, Any], location:
         line = skipped + reader.line_num + 1
         for cells in reader:
             joined = "".join(cells)
-            if joined.strip():
+            if dialect["delimiter"] == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+                logger.warning(
+                    "%s, line %d: a quoted cell spans lines and holds tabs. If those are rows of their own, quote "
+                    "the cell that starts with a quotation mark.",
+                    location,
+                    line,
+                )
+            if joined.strip() or cells == [""]:
                 yield (line, NOT_UTF8 if is_damaged(joined) else _name_cells(header, cells)), len(joined) + len(cells)
             line = skipped + reader.line_num + 1
     except csv.Error as error:
