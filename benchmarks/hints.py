@@ -1,10 +1,11 @@
 """Show what the hint head gains from a right hint and loses from a wrong one, beside a model with the plain head.
 
-    python benchmarks/hints.py WORK [--data FOLDER] [--steps N]
+    python benchmarks/hints.py WORK --init RUN [--data FOLDER]
 
-FOLDER is as for benchmarks/fsdd.py. Clips are strings of 4 to 6 random digits by one speaker, so the words cannot be
-guessed from each other; test strings use only recordings of the official test split. Both models get the same clips,
-noise, steps and seed. "Copying" is the error of a head that would just repeat the hint.
+RUN is the run that benchmarks/fsdd.py leaves, and FOLDER is as there. It is fine-tuned twice, once with each head, on
+the same noisy clips for the same steps. Clips are strings of 2 to 4 random digits by one speaker, so no word can be
+guessed from the others; test strings use only recordings of the official test split. "Copying" is the error of a head
+that would just repeat the hint. An interrupted benchmark continues in WORK.
 """
 
 import argparse
@@ -31,20 +32,7 @@ from batchloom.runs.devices import find_device
 
 RATE = 8000
 SNRS_DB = {"clean": math.inf, "0 dB": 0.0, "-5 dB": -5.0, "-10 dB": -10.0}
-MODEL = {
-    "layers": 2,
-    "width": 64,
-    "heads": 2,
-    "kernel_size": 9,
-    "subsampling_factor": 8,
-    "subsampling_channels": 16,
-    "dropout": 0,
-    "n_mels": 32,
-    "normalize": "all_features",
-    "freq_mask_bins": 5,
-    "time_masks": 2,
-    "noise": {"share": 0.8, "snr_db": [-12, 10]},
-}
+MODEL = {"hint_layers": 1, "noise": {"share": 0.7, "snr_db": [-10, 5]}}
 
 
 def digit_strings(manifest, count, generator):
@@ -55,7 +43,7 @@ def digit_strings(manifest, count, generator):
         by_speaker[record["speaker"]].append((samples, record["text"]))
     strings = []
     for recordings in generator.choices(list(by_speaker.values()), k=count):
-        chosen = generator.choices(recordings, k=generator.randint(4, 6))
+        chosen = generator.choices(recordings, k=generator.randint(2, 4))
         parts = [np.pad(samples, (0, generator.randrange(RATE // 10))) for samples, _ in chosen]
         strings.append((np.concatenate(parts), " ".join(text for _, text in chosen)))
     return strings
@@ -69,13 +57,19 @@ def write_training_set(folder, strings):
     (folder / "train.jsonl").write_text("".join(lines))
 
 
-def recipe_for(work, head, steps):
+def recipe_for(work, init, head, steps):
     return {
         "tokenizer": {"train": {"vocab_size": 300}},
         "store": str(work / "store"),
         "sources": {"strings": {"kind": "speech", "path": str(work / "train.jsonl"), "sample_rate": RATE}},
-        "batch": {"layout": "bucketed", "max_seconds": 50},
-        "train": {"model": MODEL | {"head": head}, "steps": steps, "learning_rate": 0.003, "checkpoint_every": 500},
+        "batch": {"layout": "bucketed", "max_seconds": 20},
+        "train": {
+            "model": MODEL | {"init": str(init.resolve()), "head": head},
+            "steps": steps,
+            "learning_rate": 0.002,
+            "final_rate_share": 0.01,
+            "checkpoint_every": 50,
+        },
     }
 
 
@@ -128,17 +122,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
     parser.add_argument("--data", type=Path, default=Path(os.environ.get("BATCHLOOM_TEST_DATA", "."), "speech/fsdd"))
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--init", type=Path, required=True)
     parser.add_argument("--train-strings", type=int, default=3000)
     parser.add_argument("--test-strings", type=int, default=400)
     arguments = parser.parse_args()
-    work, generator = arguments.work.resolve(), random.Random(0)
+    work = arguments.work.resolve()
 
-    write_training_set(work, digit_strings(arguments.data / "train.jsonl", arguments.train_strings, generator))
-    batchloom.build(recipe_for(work, "plain", arguments.steps), workers=1)
+    if not (work / "train.jsonl").exists():
+        write_training_set(
+            work, digit_strings(arguments.data / "train.jsonl", arguments.train_strings, random.Random(0))
+        )
     for head in ("hint", "plain"):
-        batchloom.train(recipe_for(work, head, arguments.steps), work / head)
+        recipe = recipe_for(work, arguments.init, head, arguments.steps)
+        batchloom.build(recipe, workers=1)
+        batchloom.train(recipe, work / head)
 
+    generator = random.Random(1)
     strings = digit_strings(arguments.data / "test.jsonl", arguments.test_strings, generator)
     texts = [text for _, text in strings]
     hints = hint_sets(texts, generator)

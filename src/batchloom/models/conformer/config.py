@@ -70,4 +70,4 @@ class ConformerConfig:
         for name in changes.keys() - own - mel:
             raise ModelError(f"A Conformer has no setting '{name}'. {suggest(name, own | mel)}")
         front_end = replace(self.mel, **{name: changes[name] for name in changes.keys() & mel})
-        return replace(self, **({"mel": front_end} | {name: changes[name] for name in changes.keys() & own}))
+        return replace(replace(self, mel=front_end), **{name: changes[name] for name in changes.keys() & own})

@@ -90,7 +90,7 @@ def _by_key(by_distance: Tensor) -> Tensor:
     frames = by_distance.shape[-2]
     if frames == 1:
         return by_distance
-    rows = by_distance.flatten(-2)[..., frames - 1 : -1].unflatten(-1, (frames, 2 * frames - 2))
+    rows: Tensor = by_distance.flatten(-2)[..., frames - 1 : -1].unflatten(-1, (frames, 2 * frames - 2))
     return rows[..., :frames]
 
 

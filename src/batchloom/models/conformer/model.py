@@ -73,14 +73,14 @@ class ConformerCTC(nn.Module):
         self, embeddings: Tensor, frames: Tensor, hints: Tensor | None = None, hint_lengths: Tensor | None = None
     ) -> Tensor:
         """Return the log-probabilities for what `encode` returned, so that several hints can share one encoding."""
-        if hints is not None and (hint_lengths := _lengths_of(hints, hint_lengths)).any():
+        if hints is not None and (counts := _lengths_of(hints, hint_lengths)).any():
             if self.hint_reader is None:
                 raise UsageError("This model has the plain head, which takes no hint. Train one with `head: hint`.")
-            if (longest := int(hint_lengths.max())) > self.config.max_hint_tokens:
+            if (longest := int(counts.max())) > self.config.max_hint_tokens:
                 raise UsageError(
                     f"A hint of {longest} tokens exceeds the model's {self.config.max_hint_tokens}. Shorten it."
                 )
-            embeddings = self.hint_reader(embeddings, frames, hints[:, :longest], hint_lengths)
+            embeddings = self.hint_reader(embeddings, frames, hints[:, :longest], counts)
         return self.decoder(embeddings)  # type: ignore[no-any-return]
 
 
