@@ -12,15 +12,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def kernel(function: Function) -> Function:
     """Compile `function` on first call. Indices are not checked, and division by zero does not raise."""
-    return _compile(function)
+    return compile_with(function)
 
 
 def inline(function: Function) -> Function:
     """Like `kernel`, for a small helper that is compiled into each of its callers."""
-    return _compile(function, inline="always")
+    return compile_with(function, inline="always")
 
 
-def _compile(function: Function, **options: Any) -> Function:
+def compile_with(function: Function, **options: Any) -> Function:
+    """Like `kernel`, with further options for `numba.njit`."""
     options |= {"nogil": True, "error_model": "numpy"}
     try:
         return cast(Function, numba.njit(cache=True, **options)(function))

@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from batchloom.files import digest_bytes
-from batchloom.jit import Function, _compile
+from batchloom.jit import Function, compile_with
 
 LANES = 16
 """How many elements a vector operation reads."""
@@ -37,12 +37,12 @@ def _versioned(function: Function) -> Function:
 
 def lean(function: Function) -> Function:
     """Like `jit.kernel`, for a function that makes no array. Passing arrays on then costs no atomic operations."""
-    return _compile(_versioned(function), _nrt=False)
+    return compile_with(_versioned(function), _nrt=False)
 
 
 def lean_inline(function: Function) -> Function:
     """Like `lean`, for a small helper that is compiled into each of its callers."""
-    return _compile(_versioned(function), _nrt=False, forceinline=True)
+    return compile_with(_versioned(function), _nrt=False, forceinline=True)
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
