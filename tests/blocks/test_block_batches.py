@@ -10,6 +10,8 @@ from support import built_recipe, token_source, write_jsonl
 import batchloom
 from batchloom import BatchloomError, Block, BlockSequence, BlockType, Loader, PackedBlockSequence
 from batchloom.batches import FieldSpec, read_schema
+from batchloom.stats import make_report
+from batchloom.training import loss_denominator
 
 LAYOUTS = [{"rows": 2, "length": 48}, {"layout": "bucketed", "max_tokens": 96}, {"layout": "padded", "rows": 3}]
 
@@ -176,7 +178,8 @@ def test_audio_seconds_count_the_blocks_of_audio_codes(tmp_path):
 def test_cuts_fall_on_chunks_and_a_split_loses_nothing(tmp_path, overflow, length):
     samples = random_samples(10, longest=14)
     ranges = {index: [] for index in range(10)}
-    for batch in Loader(block_recipe(tmp_path, samples, overflow=overflow, batch={"rows": 8, "length": length})):
+    recipe = block_recipe(tmp_path, samples, overflow=overflow, batch={"rows": 8, "length": length})
+    for batch in Loader(recipe):
         for ref, piece in zip(batch.samples, batch.as_blocks(), strict=True):
             places = positions(samples[ref.index])
             for (number, _, step), (own, _, offset) in zip(places[ref.start :], positions(piece), strict=False):
@@ -188,6 +191,19 @@ def test_cuts_fall_on_chunks_and_a_split_loses_nothing(tmp_path, overflow, lengt
     for index, sample in enumerate(samples):
         kept = sample if overflow == "split" else sample.crop_to_max_tokens(length)
         assert sorted(ranges[index]) == list(range(kept.n_tokens))
+    counts, delivered = make_report(recipe).sources["songs"].planned, sum(map(len, ranges.values()))
+    assert (counts.tokens, counts.truncated_tokens) == (delivered, PackedBlockSequence(samples).n_tokens - delivered)
+
+
+def test_the_denominator_of_a_step_counts_the_targets_of_every_field(tmp_path):
+    samples = random_samples(10)
+    expected = sum(
+        len(values) if values.is_floating_point() else int((values != -100).sum())
+        for sample in samples
+        for block in sample
+        for values in block.targets.values()
+    )
+    assert loss_denominator(Loader(block_recipe(tmp_path, samples))) == expected
 
 
 def song(number):

@@ -8,6 +8,7 @@ from typing import Any
 from batchloom.batches import BaseBatch
 from batchloom.errors import UsageError
 from batchloom.loader import Loader
+from batchloom.loader.counting import delivered_counts
 from batchloom.loader.planning import PlannedSource
 from batchloom.plan import PieceCounts
 from batchloom.recipe import RecipeLike
@@ -138,6 +139,7 @@ def _source_report(
     loader: Loader, source: PlannedSource, survey: Survey, share: float, epochs: float | None
 ) -> SourceReport:
     manifest, split, rate = source.stored.source, source.stored.manifest, source.options.units_per_second
+    counts = delivered_counts(source)
     return SourceReport(
         kind=manifest.kind,
         records=manifest.read,
@@ -146,9 +148,9 @@ def _source_report(
         trained_tokens=split.trained_tokens,
         seconds=source.stored.histogram.tokens / rate if rate else None,
         validation_samples=manifest.splits["validation"].samples,
-        planned=source.counts,
+        planned=counts,
         rejected=dict(manifest.rejected),
-        losses=_losses(source),
+        losses=_losses(source, counts),
         share_asked=share,
         share_delivered=survey.delivered[source.name] / max(sum(survey.delivered.values()), 1),
         epochs=epochs,
@@ -160,8 +162,8 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def _losses(source: PlannedSource) -> list[str]:
-    counts, manifest, rate = source.counts, source.stored.source, source.options.units_per_second
+def _losses(source: PlannedSource, counts: PieceCounts) -> list[str]:
+    manifest, rate = source.stored.source, source.options.units_per_second
 
     def length(units: int) -> str:
         return f"{units / rate:,.1f} seconds" if rate else counted(units, "token")
