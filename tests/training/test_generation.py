@@ -4,14 +4,17 @@ import shutil
 import pytest
 import torch
 from support import write_jsonl, write_recipe
-from training_support import TINY, block_samples, blocks_recipe, tiny_llama
+from training_support import CODES, TINY, block_samples, blocks_recipe, tiny_llama
 
 import batchloom
 from batchloom.batches.schema import FieldSpec
 from batchloom.errors import UsageError
+from batchloom.inference.generation import continue_blocks
 from batchloom.inference.sampling import Sampling, sample_tokens
 from batchloom.models.transformer import BlockTransformer, TransformerConfig
 from batchloom.models.transformer_layers import masked_attention
+from batchloom.models.transformer_runs import load_language_model
+from batchloom.runs import Run
 
 PROMPTS = [[5], [1, 2, 3, 4, 9, 9, 7], [8, 0, 3]]
 QUICK = {"model": TINY, "steps": 80, "learning_rate": 0.005, "report_to": [], "device": "cpu"}
@@ -100,6 +103,35 @@ def test_a_chat_run_answers_through_its_own_template(tmp_path):
     (tmp_path / "template.jinja").unlink()
     results = batchloom.generate(tmp_path / "run", ["a", "c"], temperature=0)
     assert [(result.text, result.stopped) for result in results] == [("b", True), ("d", True)]
+
+
+def test_a_fine_tuned_model_answers_alike_from_its_run_and_from_an_exported_folder(tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tiny_llama(tie_word_embeddings=True).save_pretrained(tmp_path / "llama")
+    write_jsonl(tmp_path / "lines.jsonl", [{"text": "silk and weft"}])
+    sources, train = {"lines": {"kind": "text", "path": "lines.jsonl"}}, QUICK | {"model": "llama", "steps": 50}
+    run, exported = tmp_path / "run", tmp_path / "exported"
+    batchloom.train(write_recipe(tmp_path, sources=sources, batch={"rows": 1, "length": 16}, train=train), run)
+    result = batchloom.generate(run, "silk a", temperature=0)
+    assert (result.text, result.stopped) == ("nd weft", True)
+    load_language_model(run, "cpu").save_pretrained(exported)
+    Run(run).tokenizer.save(exported)
+    prompt = AutoTokenizer.from_pretrained(exported)("silk a", return_tensors="pt").input_ids
+    theirs = AutoModelForCausalLM.from_pretrained(exported).generate(prompt, max_new_tokens=8, do_sample=False)
+    assert theirs[0, prompt.shape[1] :].tolist() == result.ids
+
+
+def test_a_narrow_field_is_continued_as_a_batch_would_pad_it():
+    fields = {"codes": FieldSpec("int64", (3,), 300)}
+    torch.manual_seed(0)
+    model = BlockTransformer(TransformerConfig(fields, fields, **TINY)).eval()
+    codes = torch.randint(256, (5, 2), dtype=torch.uint8)
+    prompt = batchloom.BlockSequence([batchloom.Block(CODES, {"codes": codes}, {})])
+    new = continue_blocks(model, prompt, positions=4, sampling=Sampling(0))[-1].inputs["codes"]
+    padded, positions = torch.nn.functional.pad(torch.cat([codes.long(), new]), (0, 1))[None], torch.arange(9)[None]
+    hidden = model.encode({"codes": padded}, {}, positions, masked_attention(positions * 0, positions, 16))
+    assert torch.equal(new, model.predict(hidden)["codes"][0, 4:-1, :2].argmax(-1))
 
 
 def test_a_block_of_codes_is_continued_by_the_rule_that_was_learnt(tmp_path, cli):

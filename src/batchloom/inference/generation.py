@@ -1,6 +1,7 @@
 """`generate`: continuing text, a chat or a sequence of blocks with a run's language model."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,12 +109,12 @@ def continue_blocks(
         raise ModelError(f"The model does not predict '{name}', which the last block needs as input. Remove the field.")
     for block in blocks:
         _check_inputs(model, block)
-        outputs = stepper(fields={name: values[None] for name, values in block.inputs.items()}, block_type=block.spec)
+        outputs = stepper(fields=_widened(model, block.inputs), block_type=block.spec)
     steps: list[dict[str, torch.Tensor]] = []
     for _ in range(positions):
         if steps:
-            outputs = stepper(fields={name: values[:, None] for name, values in steps[-1].items()})
-        steps.append({name: outputs[name] for name in blocks[-1].inputs})
+            outputs = stepper(fields=_widened(model, steps[-1]))
+        steps.append({name: outputs[name][_corner(values)] for name, values in blocks[-1].inputs.items()})
         for name, output in steps[-1].items():
             spec = model.config.targets[name]
             if spec.dtype == "int64":
@@ -125,13 +126,32 @@ def continue_blocks(
     return BlockSequence([*prompt, Block(blocks[-1].spec, inputs, {})])
 
 
+def _corner(values: torch.Tensor) -> tuple[slice, ...]:
+    """Return the place of a time-first field within one that is wider at each position."""
+    return slice(None), *map(slice, values.shape[1:])
+
+
+def _widened(model: BlockTransformer, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Return the inputs as a batch of one row. A field that is narrower than the model's is padded as in training."""
+    row = {}
+    for name, values in inputs.items():
+        spec = model.config.inputs.get(name)
+        wide = values.new_zeros(len(values), *(spec.shape if spec else values.shape[1:]))
+        wide[_corner(values)] = values
+        # Ids of a narrow type would overflow on their way to a place in the embedding.
+        row[name] = wide[None] if wide.is_floating_point() else wide[None].long()
+    return row
+
+
 def _check_inputs(model: BlockTransformer, block: Block) -> None:
     for name in block.inputs.keys() & model.config.inputs.keys():
         values, spec = block.inputs[name], model.config.inputs[name]
         is_outside = spec.dtype == "int64" and (
-            values.is_floating_point() or not spec.least <= int(values.min()) <= int(values.max()) < spec.size
+            values.is_floating_point()
+            or not spec.least <= int(values.long().min()) <= int(values.long().max()) < spec.size
         )
-        if is_outside or values.shape[1:] != spec.shape:
+        fits = values.ndim == 1 + len(spec.shape) and all(map(operator.le, values.shape[1:], spec.shape))
+        if is_outside or not fits:
             ids = f", with ids from {spec.least} to {spec.size - 1}" if spec.dtype == "int64" else ""
             raise ModelError(
                 f"The input '{name}' of block '{block.spec.name}' does not fit the model. "
