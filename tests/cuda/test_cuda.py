@@ -14,6 +14,7 @@ from batchloom.runs import Run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 MODEL = {"layers": 2, "width": 128, "heads": 2}
+FLEX_ROWS = {"rows": 1, "length": 200}  # Rows of a single tile, like the bucketed ones below, take SDPA.
 
 
 def token_loader(folder, length, **options):
@@ -106,8 +107,8 @@ def test_a_mixed_precision_run_learns_resumes_and_generates(tmp_path, variant):
     torch.compiler.reset()
     tiny_llama().save_pretrained(tmp_path / "llama")
     options = {
-        "bf16": {"model": MODEL | {"dropout": 0.1}},
-        "fp16": {"model": MODEL, "precision": "fp16"},
+        "bf16": {"model": MODEL | {"dropout": 0.1}, "batch": FLEX_ROWS},
+        "fp16": {"model": MODEL, "precision": "fp16", "batch": FLEX_ROWS},
         "bucketed": {"model": MODEL, "batch": {"layout": "bucketed", "max_tokens": 300}},
         "transformers": {"model": "llama", "learning_rate": 0.01},
     }[variant]

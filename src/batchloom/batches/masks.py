@@ -12,6 +12,9 @@ from batchloom.jit import Array, kernel
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
+TILE = 128
+"""The side of the squares that FlexAttention computes or skips."""
+
 _WHOLE = 2**62
 
 
@@ -43,7 +46,7 @@ def dense_mask(first: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
     return (columns >= first[:, None, :, None]) & (columns <= last[:, None, :, None])
 
 
-def flex_mask(first: torch.Tensor, last: torch.Tensor, tile: int = 128) -> "BlockMask":
+def flex_mask(first: torch.Tensor, last: torch.Tensor, tile: int = TILE) -> "BlockMask":
     """Build the block mask from each tile's extreme ranges, in time linear in the tokens, not quadratic."""
     from torch.nn.attention.flex_attention import BlockMask
 

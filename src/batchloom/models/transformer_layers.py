@@ -20,8 +20,9 @@ def masked_attention(first: Tensor, last: Tensor, head_width: int) -> Attend:
     """Return attention in which each token sees the columns from `first` to `last`.
 
     On CUDA this is FlexAttention, which skips hidden tiles. It has no backward pass on the CPU, so there it is SDPA.
+    So it is for rows of a single tile, where there is nothing to skip and each new shape could cost a compilation.
     """
-    if first.is_cuda and head_width >= _NARROWEST_FLEX_HEAD:
+    if first.is_cuda and first.shape[1] > masks.TILE and head_width >= _NARROWEST_FLEX_HEAD:
         block_mask = masks.flex_mask(first, last)
         return lambda layer, query, key, value: _compiled_flex()(query, key, value, block_mask=block_mask)
     allowed = masks.dense_mask(first, last)
