@@ -39,10 +39,7 @@ def make_app() -> App:
     )
     for name, place in _COMMANDS.items():
         module, _, attribute = place.partition(":")
-        try:  # TEMPORARY
-            app.command(getattr(import_module(f"{__name__}.{module}"), attribute), name=name)
-        except (ModuleNotFoundError, AttributeError):
-            continue
+        app.command(getattr(import_module(f"{__name__}.{module}"), attribute), name=name)
     return app
 
 

@@ -62,7 +62,9 @@ def _print_batch(batch: dict[str, Any], sources: list[str], full: bool) -> None:
     heading = f"Batch {batch['index']}: {len(batch['samples'])} samples"
     if "shape" in batch:
         rows, length = batch["shape"]
-        heading += f" in {rows} × {length} slots, {batch['fill']:.2%} full, {batch['num_targets']:,} ⟦trained⟧ tokens"
+        heading += (
+            f" in {rows} × {length} slots, {batch['fill']:.2%} full, {batch['trained_tokens']:,} ⟦trained⟧ tokens"
+        )
     out.print(heading, style="bold")
     for row, samples in groupby(batch["samples"], lambda sample: sample["row"]):
         out.print(f"\nRow {row}", style="bold")

@@ -16,6 +16,7 @@ from batchloom.blocks import BlockSequence
 from batchloom.builder import open_built
 from batchloom.errors import EndlessError, OutOfRangeError, UsageError, suggest
 from batchloom.jit import Array
+from batchloom.loader.counting import delivered_counts
 from batchloom.loader.fetch_ahead import fetching_ahead
 from batchloom.loader.planning import PlannedSource, plan_sources
 from batchloom.loader.prefetch import prefetched
@@ -254,7 +255,7 @@ class Loader(IterableDataset[Any]):
 
     def counts(self, source: str) -> PieceCounts:
         """Return how many of a source's samples and tokens an epoch delivers, splits, truncates and drops."""
-        return self._source(source).counts
+        return delivered_counts(self._source(source))
 
     @property
     def dropped_last(self) -> int:

@@ -24,7 +24,8 @@ def preview(loader: Loader, batch: BaseBatch) -> dict[str, Any]:
     described: dict[str, Any] = {"index": batch.index, "epoch": batch.epoch, "samples": samples}
     if isinstance(batch, Batch):
         fill = sum(sample.length for sample in batch.samples) / batch.input_ids.numel()
-        described |= {"shape": list(batch.input_ids.shape), "fill": fill, "num_targets": batch.num_targets}
+        trained = sum(batch.target_masks.values(), batch.segment_ids * 0).count_nonzero().item()
+        described |= {"shape": list(batch.input_ids.shape), "fill": fill, "trained_tokens": trained}
     return described
 
 
