@@ -38,7 +38,7 @@ def backbone(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, backbone):
     folder = tmp_path_factory.mktemp("sft")
-    write_jsonl(folder / "held.jsonl", [item | {"state": item["state"] + "?"} for item in RECORDS[:10]])
+    write_jsonl(folder / "held.jsonl", [item | {"state": item["state"] + "?"} for item in RECORDS[:12]])
     source = {"validation": "held.jsonl", "shuffle_options": True, "chat_template": BARE_TEMPLATE}
     train = training({"name": backbone, "lora_rank": 2}, steps=8, learning_rate=0.02)
     recipe = decision_recipe(folder, RECORDS, {"layout": "packed", "rows": 1, "length": 400}, source, train=train)
