@@ -216,6 +216,8 @@ def test_mistakes_get_a_short_message(cli, folder, tmp_path, monkeypatch, conten
 def test_models_that_cannot_recognise_are_refused(folder, tmp_path):
     with pytest.raises(ModelError, match="does not exist"):
         load_recognizer(tmp_path / "absent")
+    with pytest.raises(ModelError, match="is not a folder"):
+        load_recognizer("runs/speech/absent")  # With two slashes it is no hub name, so nothing is fetched.
     with pytest.raises(ModelError, match="cannot be loaded"):
         load_recognizer(tmp_path)
     shutil.copytree(folder, tmp_path / "headless")

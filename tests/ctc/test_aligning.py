@@ -203,6 +203,13 @@ def test_decoding_times_words_and_tokens():
     assert "".join(token.token for token in result.tokens).strip() == result.text
 
 
+@pytest.mark.parametrize(("spelt", "text"), [("A..B......CD", "AB CD"), ("A..B......CD|A", "ABCD A")])
+def test_pauses_part_words_only_where_the_model_writes_no_spaces(spelt, text):
+    labels = ".|ABCD"
+    log_probs = np.log(np.eye(len(labels))[[labels.index(label) for label in spelt]] + 1e-9)
+    assert decode(Emissions(log_probs, Vocabulary.from_labels(labels, 0), 0.1)).text == text
+
+
 def test_a_prior_text_rules_out_the_tokens_that_it_lacks():
     emissions, _ = say("THE ZOOM SIX")
     emissions.log_probs[emissions.log_probs.argmax(axis=1) == LETTERS.encode("Z")[-1], LETTERS.encode("L")[-1]] = -2

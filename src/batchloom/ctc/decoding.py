@@ -11,6 +11,8 @@ from batchloom.ctc.spelling import classes_of_text
 from batchloom.ctc.viterbi import frame_peaks
 from batchloom.ctc.words import DIGITS, Token, Transcript, Word, lay_out
 
+_UNSPACED_PAUSE_SECONDS = 0.5
+
 
 def decode(emissions: Emissions, *, prior_text: str | None = None, language: str | None = None) -> Transcript:
     """Decode greedily into tokens and words, none of zero length.
@@ -54,11 +56,16 @@ def _rounded(start: float, end: float, score: float) -> tuple[float, float, floa
 
 
 def _group(spans: list[TokenSpan], emissions: Emissions) -> Iterator[list[TokenSpan]]:
-    """Yield the tokens of each word. A space ends a word, and so does a long pause."""
+    """Yield the tokens of each word. A space ends a word, and so does a long pause.
+
+    A model that was trained on single words, or on Chinese, writes no spaces. For it, a shorter pause is enough.
+    """
+    is_spaced = any(" " in emissions.vocabulary.tokens[span.id] for span in spans)
+    longest_pause = LONGEST_PAUSE_SECONDS if is_spaced else _UNSPACED_PAUSE_SECONDS
     group: list[TokenSpan] = []
     for span in spans:
         text = emissions.vocabulary.tokens[span.id]
-        paused = group and (span.start - group[-1].end) * emissions.frame_seconds > LONGEST_PAUSE_SECONDS
+        paused = group and (span.start - group[-1].end) * emissions.frame_seconds > longest_pause
         if group and (paused or text[0].isspace() or emissions.vocabulary.tokens[group[-1].id][-1].isspace()):
             yield group
             group = []

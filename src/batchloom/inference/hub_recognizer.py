@@ -1,5 +1,6 @@
 """A transformers CTC model, with its feature extractor and its labels."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -67,7 +68,8 @@ def _load(name: str) -> tuple[Any, Any, Any]:
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # Anything from a missing file to a network failure.
         cause = str(error).strip().split("\n")[0]
-        raise ModelError(f"The model '{name}' cannot be loaded: {cause} {remedy}") from error
+        problem = "cannot be loaded" if os.path.isdir(name) else "is not a folder, and cannot be loaded from the hub"
+        raise ModelError(f"The model '{name}' {problem}: {cause} {remedy}") from error
     if missing := sorted(key for key in report["missing_keys"] if not key.endswith(_TRAINING_ONLY)):
         raise ModelError(f"The model '{name}' has no weights for {missing[0]}, so it was not trained for CTC. {remedy}")
     return model, extractor, tokenizer
