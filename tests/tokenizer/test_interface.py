@@ -144,6 +144,18 @@ def test_vocab_size_covers_gaps():
     assert wrap(tokenizers.Tokenizer(models.WordLevel({"a": 0, "b": 9}, "a"))).vocab_size == 10
 
 
+def test_a_token_added_to_a_vocabulary_with_gaps_takes_no_other_tokens_id():
+    tokenizer = wrap(tokenizers.Tokenizer(models.BPE({"a": 0, "b": 3, "ab": 4}, [("a", "b")])))
+    assert [tokenizer.add_tokens(["<x>", "<y>"]), tokenizer.add_tokens(["<z>"])] == [[5, 6], [7]]
+    for copy in (tokenizer, Tokenizer(tokenizer.files())):
+        assert copy.vocab == {"a": 0, "b": 3, "ab": 4, "<x>": 5, "<y>": 6, "<z>": 7}
+        assert copy.encode_marked("ab<y>b<z>").ids.tolist() == [4, 6, 3, 7]
+
+
+def test_texts_may_come_from_a_generator():
+    assert BYTES.encode_flat(text for text in ("ab", "", "c")).ids.tolist() == list(b"abc")
+
+
 def test_65000_added_tokens_leave_plain_text_compiled():
     tokenizer = Tokenizer({"tokenizer.json": styled("gpt2").encode()})
     text = "loom <|code_64999|>"
@@ -183,6 +195,8 @@ def test_a_sentencepiece_piece_made_special_keeps_its_id_and_leaves_plain_text(s
         (lambda: wrap(t5_like()).encode("a\ud800"), "surrogate"),
         (lambda: BYTES.encode_batch(["a", None]), "Text 1 is of type NoneType"),
         (lambda: BYTES.encode_batch("abc"), "several texts"),
+        (lambda: BYTES.encode_flat("abc"), "several texts"),
+        (lambda: BYTES.encode_marked("a\udc00"), "surrogate"),
         (lambda: BYTES.token_to_id("loom"), "not in the vocabulary"),
         (lambda: BYTES.id_to_token(259), "below 259"),
         (lambda: BYTES.add_tokens("<a>"), "list of tokens"),

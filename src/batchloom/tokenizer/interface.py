@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -15,7 +15,7 @@ from batchloom.files import StrPath, write_atomic
 from batchloom.readers.streams import is_damaged
 from batchloom.tokenizer.backend import AddedToken, Backend, Encoded, Spans
 from batchloom.tokenizer.loading import load_files
-from batchloom.tokenizer.markup import Markup
+from batchloom.tokenizer.markup import GUARD, Markup
 from batchloom.tokenizer.threads import available_cores
 
 # A bare tokenizer.json does not say which token ends a document; these are the customary ones, likeliest first.
@@ -66,15 +66,16 @@ class Tokenizer:
 
     def encode_batch(self, texts: Iterable[str], *, threads: int | None = None) -> list[list[int]]:
         """Like `encode` for each text, by default on all cores."""
-        if isinstance(texts, str):
-            raise UsageError("encode_batch takes several texts. For one, call encode.")
-        encoded = self.encode_flat(list(texts), threads=threads or available_cores())
+        encoded = self.encode_flat(texts, threads=threads or available_cores())
         return [encoded.ids[start:stop].tolist() for start, stop in pairwise([0, *encoded.lengths.cumsum().tolist()])]
 
-    def encode_flat(self, texts: Sequence[str], *, threads: int = 1) -> Encoded:
+    def encode_flat(self, texts: Iterable[str], *, threads: int = 1) -> Encoded:
         """Like `encode_batch`, as one array of ids and one of lengths. It makes no Python object for each token."""
+        if isinstance(texts, str):
+            raise UsageError("encode_batch and encode_flat take several texts. For one, call encode.")
         if threads < 1:
             raise UsageError(f"threads={threads} cannot be used. Give 1 or more.")
+        texts = list(texts)
         try:
             return self._backend.encode(texts, threads)
         except (TypeError, AttributeError, UnicodeEncodeError, RuntimeError):
@@ -87,7 +88,11 @@ class Tokenizer:
 
     def encode_marked(self, text: str) -> Spans:
         """Encode text in which added tokens count as tokens, except where `markup.protect` has been applied."""
-        return self.markup.encode(text, self._backend)
+        try:
+            return self.markup.encode(text, self._backend)
+        except (TypeError, UnicodeEncodeError, RuntimeError):
+            _check_texts([text.replace(GUARD, "") if isinstance(text, str) else text])
+            raise
 
     def decode(self, ids: Any, *, skip_special_tokens: bool = False) -> str:
         """Return the text of a list, array or tensor of ids. Part of a character gives U+FFFD."""

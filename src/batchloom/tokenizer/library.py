@@ -125,8 +125,21 @@ class LibraryBackend:
                     f"{token!r} cannot be added: in this vocabulary it already stands for the bytes "
                     f"{piece_bytes(token)!r}. Spell the token differently, for instance between < and >."
                 )
+        self._reserve_ids(tokens)
         self._whole.add_tokens([tokenizers.AddedToken(token, special=special, normalized=False) for token in tokens])
         self._refresh()
+
+    def _reserve_ids(self, tokens: Sequence[str]) -> None:
+        """The library numbers a new token by counting the others. Where ids have gaps, that id may be taken."""
+        ids = self.vocabulary()
+        size = max(ids.values(), default=-1) + 1
+        if len(ids) == size:
+            return
+        definition = orjson.loads(self._whole.to_str())
+        if isinstance(definition["model"]["vocab"], dict):
+            new = [token for token in tokens if token not in ids]
+            definition["model"]["vocab"] = ids | {token: token_id for token_id, token in enumerate(new, size)}
+            self._whole = tokenizers.Tokenizer.from_str(orjson.dumps(definition).decode())
 
     def files(self) -> dict[str, bytes]:
         return {"tokenizer.json": self._whole.to_str().encode()}
