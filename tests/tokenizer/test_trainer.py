@@ -204,6 +204,15 @@ def test_a_killed_process_leaves_a_checkpoint_that_the_command_continues(tmp_pat
     assert model_of(Tokenizer.load(out)) == model_of(trained_by_library("gpt4", CORPUS, 900))
 
 
+def test_a_glob_does_not_take_the_checkpoint_for_text(tmp_path):
+    write_corpus(tmp_path)
+    options = {"vocab_size": 500, "out": tmp_path / "t.json"}
+    interrupt(tmp_path / "*", "merging", 0, **options)
+    resumed = batchloom.train_tokenizer(tmp_path / "*", **options)
+    assert resumed.summary.resumed
+    assert model_of(resumed) == model_of(trained_by_library("gpt4", CORPUS, 500))
+
+
 def test_a_checkpoint_of_something_else_is_refused_and_kept(tmp_path, monkeypatch):
     path, options = write_corpus(tmp_path), {"vocab_size": 900, "out": tmp_path / "t.json"}
     saved = tmp_path / "t.json.checkpoint"

@@ -70,8 +70,12 @@ def train_tokenizer(
     corpus = _file_corpus(patterns, ReadOptions((field,), field, format, documents), on_error == "skip", out)
     start = base if base is None or isinstance(base, Tokenizer) else Tokenizer.load(base)
     trainer = Trainer(options, start, threads=threads or available_cores(), progress=progress)
-    checkpoint = None if out is None else Path(f"{os.fspath(out)}.checkpoint")
+    checkpoint = None if out is None else _checkpoint_of(out)
     return trainer.run(corpus, out=out, checkpoint=checkpoint, checkpoint_seconds=checkpoint_seconds, restart=restart)
+
+
+def _checkpoint_of(out: StrPath) -> Path:
+    return Path(f"{os.fspath(out)}.checkpoint")
 
 
 def _check_choice(name: str, value: str | None, choices: Sequence[str | None]) -> None:
@@ -83,15 +87,18 @@ def _file_corpus(patterns: Sequence[StrPath], options: ReadOptions, skip: bool, 
     if not patterns:
         raise UsageError("There are no files to train the tokenizer on. Name at least one.")
     found = find_files([os.fspath(pattern) for pattern in patterns], os.getcwd())
-    if out is not None and os.path.realpath(out) in {os.path.realpath(file.location) for file in found}:
-        raise UsageError(f"{out} is one of the files to train on, and would be overwritten. Write somewhere else.")
+    if out is not None:
+        checkpoint = os.path.realpath(_checkpoint_of(out))  # After an interruption, a glob may match this too.
+        found = [file for file in found if os.path.realpath(file.location) != checkpoint]
+        if os.path.realpath(out) in {os.path.realpath(file.location) for file in found}:
+            raise UsageError(f"{out} is one of the files to train on, and would be overwritten. Write somewhere else.")
     portions = (
         Portion(chunk.size, partial(_texts, chunk, file.location, options.text_field, skip))
         for file in found
         for chunk in read_chunks(file.location, options)
     )
     contents = [] if out is None else digest_files([file.location for file in found])
-    digest = digest_json([contents, [file.name for file in found], vars(options), skip])
+    digest = digest_json([contents, [os.path.basename(file.name) for file in found], vars(options), skip])
     return Corpus(digest, sum(file.size for file in found), portions)
 
 
