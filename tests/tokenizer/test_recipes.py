@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 from support import built_recipe, store_files, write_jsonl, write_recipe
 from tokenizer_support import END, documents, model_of, styled, trained_by_library
@@ -7,6 +10,7 @@ from batchloom import BatchloomError, Loader, Tokenizer
 from batchloom.builder import executors
 
 SPECIAL_TOKENS = [END, "<|im_start|>", "<|im_end|>"]
+DIGITS = Path(__file__).parents[1] / "fixtures" / "speech" / "manifest.jsonl"
 CORPUS = list(dict.fromkeys(documents(300)))
 
 
@@ -46,6 +50,55 @@ def test_chats_are_learnt_as_the_template_renders_them(tmp_path):
     assert model_of(loader.tokenizer) == model_of(expected)
     batch = next(iter(loader))
     assert "threads wide.<|im_end|>" in loader.tokenizer.decode(batch.labels[batch.labels >= 0])
+
+
+def merges_of(tokenizer):
+    return model_of(tokenizer)[1]
+
+
+@pytest.mark.parametrize(
+    ("source", "top", "stretches"),
+    [
+        ({"kind": "speech", "case": "upper"}, {}, lambda text: [text.upper()]),
+        (
+            {"kind": "tts"},
+            {"codec": {"codebooks": 2, "codebook_size": 16, "sample_rate": 8000}},
+            lambda text: ["Convert the text to speech:", text, "\n"],
+        ),
+    ],
+    ids=["speech", "tts"],
+)
+def test_only_the_training_splits_transcripts_are_learnt(source, top, stretches, tmp_path):
+    recipe = built_recipe(
+        tmp_path,
+        tokenizer={"train": {"vocab_size": 500}},
+        sources={"clips": source | {"path": DIGITS, "validation": 0.4, "group_by": "text"}},
+        batch={"layout": "padded", "rows": 4},
+        **top,
+    )
+    loader, texts = Loader(recipe), [json.loads(line)["text"] for line in DIGITS.read_text().splitlines()]
+    kept = [texts[index] for index in records_of(loader, "clips")]
+    assert 0 < len(set(kept)) < len(set(texts))
+    expected = trained_by_library("gpt4", [stretch for text in kept for stretch in stretches(text)], 500)
+    assert merges_of(loader.tokenizer) == merges_of(expected)
+
+
+def test_questions_are_learnt_as_they_are_laid_out(tmp_path):
+    states = [f"Loom {number} weaves {word}." for number, word in enumerate(["silk", "wool", "flax", "jute"] * 6)]
+    question = {"type": "choice", "instructions": "Which cloth?", "criteria": {"fine": None, "coarse": None}}
+    write_jsonl(tmp_path / "asked.jsonl", [{"state": state, "questions": {"q": question}} for state in states])
+    recipe = built_recipe(
+        tmp_path,
+        tokenizer={"train": {"vocab_size": 500}},
+        sources={"asked": {"kind": "decision", "path": "asked.jsonl", "validation": 0.4}},
+        batch={"layout": "padded", "rows": 4},
+    )
+    loader = Loader(recipe)
+    kept = [states[index] for index in records_of(loader, "asked")]
+    assert 0 < len(kept) < len(states)
+    fixed = ["user\n", "Which cloth?\n", "assistant\n", "\n\n", "\n\n", *["fine", "coarse"] * 2]
+    expected = trained_by_library("gpt4", [text for state in kept for text in (f"{state}\n", *fixed)], 500)
+    assert merges_of(loader.tokenizer) == merges_of(expected)
 
 
 def test_the_tokenizer_is_trained_again_only_when_its_text_changes(tmp_path):
