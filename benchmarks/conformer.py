@@ -4,8 +4,8 @@
     python benchmarks/conformer.py WORK --nemo nemo/bin/python
 
 NeMo writes a model with random weights to WORK (0.5 GB, kept for later runs), and both load that file. They take turns
-on the same noise, from waveform to log-probabilities in float32, and each time is the best of `--repeats`. "Chunked"
-is the path of `batchloom.transcribe`.
+on the same noise, from waveform to log-probabilities in float32. NeMo and "chunked", the path of
+`batchloom.transcribe`, each get their best of `--repeats`. "One pass" and the `--long-seconds` are timed once.
 """
 
 import argparse

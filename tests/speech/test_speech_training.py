@@ -97,7 +97,9 @@ def test_fine_tuning_a_checkpoint_keeps_its_encoder_and_fits_the_head_to_the_tok
     original = tiny_model(conv_norm="layer_norm")
     torch.save(original.state_dict(), tmp_path / "a.pt")
     with pytest.raises(RecipeError, match="sample_rate: 16000"):
-        batchloom.train(recipe_in(tmp_path, {"init": "a.pt"}), tmp_path / "run")
+        batchloom.train(recipe_in(tmp_path, "a.pt"), tmp_path / "run")
+    with pytest.raises(RecipeError, match="encoder is fastconformer"):
+        batchloom.train(recipe_in(tmp_path, {"init": "a.pt", "encoder": "fastconformer"}), tmp_path / "run")
     wideband = {"sample_rate": 16_000}
     with pytest.raises(ModelError, match=r"a\.pt.*do not fit"):
         batchloom.train(recipe_in(tmp_path, {"init": "a.pt", "layers": 3}, source=wideband), tmp_path / "run")

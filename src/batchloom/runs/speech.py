@@ -1,6 +1,6 @@
 """`train.model` for a recipe of speech sources."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -60,6 +60,14 @@ class SpeechModelOptions(ModelOptions):
     max_hint_tokens: Count | None = None
     hints: HintOptions = HintOptions()
     noise: NoiseOptions | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_is_init(cls, values: Any) -> Any:
+        """`model: stt.nemo` arrives as a `name`, and means that model to fine-tune."""
+        if isinstance(values, dict) and "name" in values and "init" not in values:
+            return {"init" if key == "name" else key: value for key, value in values.items()}
+        return values
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:

@@ -37,6 +37,8 @@ def first_model(setup: Setup) -> ConformerCTC:
         return ConformerCTC(ConformerConfig().changed(settings))
 
     settings, weights, its_tokenizer = read_saved(setup.resolve(options.init))
+    if options.encoder and _ENCODERS[options.encoder]["subsampling"] != settings["subsampling"]:
+        raise RecipeError(f"train.model.encoder is {options.encoder}, and {options.init} has the other one. Remove it.")
     classes = options.classes or tokenizer.vocab_size
     # A file without a tokenizer is taken to have this one if their sizes agree.
     keeps_head = its_tokenizer.vocab == tokenizer.vocab if its_tokenizer else settings["classes"] == classes
