@@ -45,7 +45,7 @@ def _in_bursts(steps: Iterator[_Step], size: int) -> Iterator[_Step]:
 
 
 def _origin(stream: Stream) -> Position | None:
-    return stream.change and stream.change.start
+    return stream.change.start if stream.change else None
 
 
 class Loader(IterableDataset[Any]):

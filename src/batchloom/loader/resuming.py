@@ -131,7 +131,7 @@ class Resumer:
         cursors = [state.sources[source.name].since or 0 for source in sources]
         done = [cursor - first for cursor, first in zip(cursors, self._plain.cursors(state.epoch, 0), strict=True)]
         mix = plan_mix(recipe, sources, self._split, pieces_done=done, tokens_done=saved.tokens)
-        carried = saved.carried and self._carried_window(state, saved.carried)
+        carried = self._carried_window(state, saved.carried) if saved.carried else None
         if carried and self._plain.drop_last and mix.windows == 0:
             carried = carried.without_incomplete_batch()
         change = Change(Position(state.epoch, saved.index, saved.window, 0), cursors, mix, carried)
