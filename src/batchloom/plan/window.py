@@ -40,7 +40,7 @@ class Window:
     def unseen(self, batches: int) -> Array:
         """Return a copy of the table without the pieces of the first `batches` batches."""
         order, row_starts, batch_starts = self.arrangement
-        return self.pieces[np.sort(order[row_starts[batch_starts[batches]] :])]
+        return self.pieces.take(np.sort(order[row_starts[batch_starts[batches]] :]), axis=0)
 
     def without_incomplete_batch(self) -> "Window":
         if self.batches:

@@ -78,7 +78,7 @@ def _number(table: WordTable, key: int, data: Array, start: int, length: int) ->
         number = entry & 0xFFFFFFFF
         is_likely = slots[unsigned(slot), 0] == key and entry >> 32 == length
         if is_likely and (length <= 8 or _are_equal(pool, bounds[number], data, start, length)):
-            return number
+            return int(number)
         slot = slot + 1 & len(slots) - 1
     number = int(size[0])
     size[0] += 1
