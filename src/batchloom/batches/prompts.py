@@ -75,6 +75,7 @@ class PromptCollator(Collator):
             input_ids[row, column:], mask[row, column:] = sample.tokens, 1
         fields = [json.loads(sample.extras[PROMPT_FIELDS].tobytes()) for sample in samples]
         codes = [self._reference_codes(sample) for sample in samples]
+        columns: dict[str, Any] = {name: [texts[name] for texts in fields] for name in _TEXTS}
         offsets = np.arange(self._tokens.codebooks) * self._tokens.codebook_size
         return PromptBatch(
             input_ids=torch.from_numpy(input_ids),
@@ -85,7 +86,7 @@ class PromptCollator(Collator):
                 for texts, frames in zip(fields, codes, strict=True)
             ],
             prompt_speech_ids=[frames.ravel().tolist() for frames in codes],
-            **{name: [texts[name] for texts in fields] for name in _TEXTS},
+            **columns,
             audio_seconds=[len(frames) / self._frame_rate for frames in codes],
             stored=samples,
             pieces=pieces,
