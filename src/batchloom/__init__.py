@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from batchloom.errors import BatchloomError
     from batchloom.inference.alignment import align
     from batchloom.inference.decisions import decide
+    from batchloom.inference.emissions import compute_emissions
     from batchloom.inference.generation import generate
+    from batchloom.inference.recognizers import load_recognizer
+    from batchloom.inference.rewards import WordErrorReward
     from batchloom.inference.speaking import speak
     from batchloom.inference.transcription import transcribe
     from batchloom.loader import Loader
@@ -34,13 +37,16 @@ _HOMES = {
     "PackedBlockSequence": "blocks",
     "Recipe": "recipe",
     "Tokenizer": "tokenizer",
+    "WordErrorReward": "inference.rewards",
     "align": "inference.alignment",
     "build": "builder",
     "check_isolation": "batches",
     "clean": "builder",
+    "compute_emissions": "inference.emissions",
     "decide": "inference.decisions",
     "evaluate": "training",
     "generate": "inference.generation",
+    "load_recognizer": "inference.recognizers",
     "speak": "inference.speaking",
     "train": "training",
     "train_tokenizer": "tokenizer.training",
@@ -60,13 +66,16 @@ __all__ = [
     "PackedBlockSequence",
     "Recipe",
     "Tokenizer",
+    "WordErrorReward",
     "align",
     "build",
     "check_isolation",
     "clean",
+    "compute_emissions",
     "decide",
     "evaluate",
     "generate",
+    "load_recognizer",
     "speak",
     "train",
     "train_tokenizer",
