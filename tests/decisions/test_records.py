@@ -150,12 +150,25 @@ def test_tables_give_the_rows_that_records_do(tmp_path):
 
 def test_a_source_can_stand_in_for_a_tables_columns(tmp_path):
     path = write_csv(tmp_path / "t.csv", [["id", "text", "label"], ["t1", "Fine", "1"]])
-    readings = [{"options": ["1", "2"]}, {"options": ["1", "2"], "labels": "indices"}, {"type": "noul"}]
+    readings = [{"options": ["1", "2"], "labels": labels} for labels in ("names", "indices")] + [{"type": "noul"}]
     assert [read_questions(path, **keys)[0].label for keys in readings] == [0, 1, 1]
     with pytest.raises(InputError, match=r"t.csv, line 2: record 't1': the label '1' is none of the options"):
         read_questions(path, options=["only"])
     with pytest.raises(InputError, match="neither 'questions' nor 'options'"):
         read_questions(path)
+
+
+def test_a_label_that_is_one_options_name_and_anothers_index_is_not_guessed(tmp_path):
+    rows = [{"text": "?", "options": options, "label": 1} for options in (["0", "1"], ["5", "6"], ["1", "2"])]
+    assert [question.label for question in read_questions(write_jsonl(tmp_path / "t.jsonl", rows[:2]))] == [1, 1]
+    with pytest.raises(InputError, match=r"line 3: the label 1 names one .* Set the source's `labels`"):
+        read_questions(write_jsonl(tmp_path / "t.jsonl", rows))
+
+
+def test_a_renamed_column_is_not_also_read_under_its_own_name(tmp_path):
+    path = write_csv(tmp_path / "t.csv", [["question", "options", "target"], ["Wet?", "sun|rain", "rain"]])
+    [question] = read_questions(path, fields={"text": "question", "label": "target"})
+    assert (question.state_text, question.instruction_text, question.label, question.target) == ("Wet?", "", 1, None)
 
 
 def test_a_struct_column_of_questions_is_refused(tmp_path):

@@ -48,6 +48,10 @@ class _Row:
         self._row, self._options = row, options
 
     def _cell(self, name: str, default: Any = None) -> Any:
+        fields = self._options.fields
+        # With `fields: {label: target}`, the column `target` holds labels and no soft targets.
+        if name not in fields and name in map(str.lower, fields.values()):
+            return default
         value = find_field(self._row, self._options.field(name))
         return default if value is MISSING or value == "" else value
 
@@ -109,6 +113,12 @@ class _Row:
         indices = {spelling: index for index in range(len(names)) for spelling in (str(index), f"{index}.0")}
         if reading != "indices" and text in names:
             index = names.index(text)
+            if reading == "auto" and indices.get(text, index) != index:
+                raise BadRecord(
+                    "ambiguous label",
+                    f"the label {label!r} names one of the options {names} and is the index of another",
+                    "Set the source's `labels` to names or to indices",
+                )
         elif reading != "names" and text in indices:
             index = indices[text]
         else:
