@@ -3,8 +3,9 @@
     python benchmarks/decisions.py WORK [--data FOLDER] [--only slots|train|score]
 
 FOLDER holds banking77/train.jsonl and test.jsonl, as examples/banking77_records.py writes them, and any further sets
-of records beside it; by default it is $BATCHLOOM_TEST_DATA/decisions. Only `train` is timed. It stops one step short
-of the end, so that `score` has the last step, the calibration on held-out training records, and the test.
+of records beside it; by default it is $BATCHLOOM_TEST_DATA/decisions, which has a subset of BANKING77. Only `train` is
+timed. It stops one step short of the end, so that `score` has the last step, the calibration on held-out training
+records, and the test.
 """
 
 import argparse

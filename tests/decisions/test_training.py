@@ -90,12 +90,22 @@ def test_a_paused_run_continues_to_the_same_weights_and_saves_no_frozen_ones(tra
     assert all("lora_" in name or name.startswith(("head.", "marker_offsets")) for name in whole)
 
 
+def test_gradient_checkpointing_gives_the_same_gradients(tmp_path, backbone):
+    norms = []
+    for saves_memory in (False, True):
+        train = training({"name": backbone, "gradient_checkpointing": saves_memory})
+        model, _, metrics = first_step(decision_recipe(tmp_path, RECORDS[:3], train=train), 1)
+        assert model.language_model.is_activation_checkpointing == saves_memory
+        norms.append(metrics["grad_norm"])
+    assert norms[0] == pytest.approx(norms[1], rel=1e-5)
+
+
 def test_decide_from_the_command_line(trained, cli, tmp_path):
     run = trained[0] / "run"
     path = write_jsonl(tmp_path / "new.jsonl", [record(id="new"), RECORDS[2]])
     plain, thought = (
         json.loads(cli("decide", run, path, "--json", *flags)[1])["answers"]
-        for flags in ([], ["--think", "--max-chain-tokens", 5])
+        for flags in ([], ["--think", "--max-chain-tokens", 5, "--seed", 2**64])
     )
     assert [(item["record_id"], item["type"]) for item in plain] == [("new", "choice")] + [
         ("r2", name) for name in ("choice", "noul", "score")

@@ -64,7 +64,7 @@ class DecisionBatch(BaseBatch):
     def samples(self) -> list[QuestionRef]:  # type: ignore[override]
         return [
             QuestionRef(**vars(ref), record_id=example.question.record_id, question_id=example.question.question_id)
-            for ref, example in zip(BaseBatch.samples.func(self), self.examples, strict=True)
+            for ref, example in zip(super().samples, self.examples, strict=True)
         ]
 
     @property

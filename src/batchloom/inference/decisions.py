@@ -88,7 +88,7 @@ class Decider:
         lengths = [length + room for length in bare]
         for example, length in zip(examples, lengths, strict=True):
             self.model.require_room(length, example.question.name)
-        generator = torch.Generator(self._device).manual_seed(seed)
+        generator = torch.Generator(self._device).manual_seed(seed % 2**64)
         answers: dict[int, Answer] = {}
         for numbers in _batches(lengths, batch_tokens):
             some = [examples[number] for number in numbers]

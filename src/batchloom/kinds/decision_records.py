@@ -70,7 +70,8 @@ def parse_record(record: Mapping[str, Any]) -> list[Question]:
         entries = record.get("questions")
         if not isinstance(entries, dict) or not entries:
             raise wrong_type("questions", entries, "an object with at least one question")
-        shared = {"record_id": record_id, "source": source, "state_text": render(record["state"]), "meta": meta}
+        state_text = render(record["state"])
+        shared: dict[str, Any] = {"record_id": record_id, "source": source, "state_text": state_text, "meta": meta}
         questions = []
         for question_id, entry in entries.items():
             questions.append(Question(question_id=_identifier(question_id, "questions"), **shared, **_fields(entry)))
@@ -112,10 +113,9 @@ def _fields(entry: Any) -> dict[str, Any]:
     options = _options(question_type, entry.get("criteria"))
     keys = list(options)
     target = None if entry.get("target") is None else _target(entry["target"], keys)
+    label = None if target is None else target.index(max(target))
     if entry.get("label") is not None:
         label = _label(question_type, entry["label"], keys)
-    else:
-        label = None if target is None else target.index(max(target))
     return {
         "type": question_type,
         "instruction_text": render(entry["instructions"], "instructions"),

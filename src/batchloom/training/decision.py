@@ -42,7 +42,9 @@ class DecisionTask(Task):
         if self._is_cispo:
             self.model.prepare_for_policy_gradients()
         if self._options.gradient_checkpointing:
-            self.model.language_model.gradient_checkpointing_enable({"use_reentrant": False})
+            model = self.model.language_model
+            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
         self._sampling = {
             "max_tokens": self.model.config["chain_tokens"],
             "temperature": self._options.sampling_temperature,
@@ -155,13 +157,15 @@ class DecisionTask(Task):
             asked = self._collate(batch.examples, [chain.ids for chain in sampled])
         else:
             asked = self._chainless(batch)
-        values = self._uncalibrated(asked), asked.targets, asked.labels, asked.valid
+        logits = self._uncalibrated(asked)
         rows = defaultdict(list)
         for row, (example, sample) in enumerate(zip(batch.examples, batch.samples, strict=True)):
             rows[example.question.source or sample.source].append(row)
         temperature = float(self.model.head.temperature)
         return {
-            source: scores.count_answers(*(value[own] for value in values), temperature=temperature)
+            source: scores.count_answers(
+                logits[own], asked.targets[own], asked.labels[own], asked.valid[own], temperature
+            )
             for source, own in rows.items()
         }
 
