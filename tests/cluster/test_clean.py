@@ -22,9 +22,10 @@ def test_clean_leaves_what_a_fresh_build_writes_and_what_is_not_ours(tmp_path, c
         write_documents(tmp_path / "a.jsonl", 100, seed=seed)
         recipe = built_recipe(tmp_path, **settings())
     built_recipe(tmp_path, "fresh.yaml", **settings("fresh"))
-    foreign = {"notes.txt": b"mine", "sources/raw/a.txt": b"mine too"}
-    (tmp_path / "store/sources/raw").mkdir()
+    lookalikes = f"sources/{'a' * 32}/a.jsonl", f"assets/{'a' * 32}/logo.png", ".report.html.0123456789ab.partial"
+    foreign = dict.fromkeys(("notes.txt", "sources/raw/a.txt", "sources/raw/.b.partial", *lookalikes), b"mine")
     for name, data in foreign.items():
+        (tmp_path / "store" / name).parent.mkdir(exist_ok=True)
         (tmp_path / "store" / name).write_bytes(data)
     before = size(tmp_path / "store")
 
@@ -34,7 +35,28 @@ def test_clean_leaves_what_a_fresh_build_writes_and_what_is_not_ours(tmp_path, c
     assert status == 0 and f"Removed {planned['removed_files']} file(s)" in output
     assert store_files(tmp_path / "store") == store_files(tmp_path / "fresh") | foreign
     assert planned["removed_bytes"] == before - size(tmp_path / "store") > 0
-    assert len(list((tmp_path / "store/sources").iterdir())) == 2
+    assert len(list((tmp_path / "store/sources").iterdir())) == 3
+
+
+def test_a_tokenizer_that_no_named_recipe_uses_is_removed(tmp_path):
+    write_documents(tmp_path / "a.jsonl", 100)
+    recipe = built_recipe(tmp_path, **settings())
+    alone = store_files(tmp_path / "store")
+    trained = {"tokenizer": {"train": {"vocab_size": 300}}}
+    built_recipe(tmp_path, "other.yaml", **settings(), **trained)
+    assert len(list((tmp_path / "store/assets").iterdir())) == 2
+    batchloom.clean(recipe, only=True)
+    assert store_files(tmp_path / "store") == alone
+
+
+def test_recipes_that_differ_only_in_their_inputs_both_stay_if_both_are_named(tmp_path):
+    recipes = []
+    for seed in range(2):
+        write_documents(tmp_path / f"{seed}/a.jsonl", 100, seed=seed)
+        recipes.append(built_recipe(tmp_path / str(seed), **settings(tmp_path / "store")))
+    assert batchloom.clean(*recipes).removed_files == 0
+    assert all(list(batchloom.Loader(recipe)) for recipe in recipes)
+    assert batchloom.clean(recipes[1], dry_run=True).removed_files > 0
 
 
 def test_other_recipes_keep_their_shards_unless_only_is_given(tmp_path, cli):

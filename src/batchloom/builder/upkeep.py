@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from batchloom.builder.built import find_inputs, open_built, open_store, plan_assets
 from batchloom.builder.identity import source_key, source_label
 from batchloom.errors import InputError, StoreError, UsageError
+from batchloom.files import digest_bytes, digest_json
 from batchloom.recipe import Recipe, RecipeLike
 from batchloom.store import Listed, Manifest, Store
 from batchloom.store.manifest import SOURCE_MANIFEST
 
 # The store's folder may hold other things, which are not ours to remove.
-_OURS = re.compile(r"((?:sources|assets)/[0-9a-f]{32})/.+")
+_OURS = re.compile(r"((?:sources|assets)/[0-9a-f]{32})/(.+)")
+_SOURCE_FILE = re.compile(r"v?\d{6,}\.(receipt|\w+\.shard)|(train|validation)\.index|source\.json")
 _BUILD_MAY_BE_RUNNING_SECONDS = 24 * 3600
 
 
@@ -79,13 +81,15 @@ def clean(recipe: RecipeLike, *more: RecipeLike, only: bool = False, dry_run: bo
         # Listed first: whatever a build without a lock publishes meanwhile is then in the manifest too.
         groups: dict[str, dict[str, Listed]] = defaultdict(dict)
         for name, file in (folder.listing("sources") | folder.listing("assets")).items():
-            if match := _OURS.fullmatch(name):
+            match = _OURS.fullmatch(name)
+            if match and (name.startswith("assets/") or _SOURCE_FILE.fullmatch(match[2])):
                 groups[match[1]][name] = file
         manifest, wanted = store.manifest() or Manifest(), Manifest()
         ours = set().union(*(_gather(item, store, manifest, wanted, must_be_built=only) for item in recipes))
         used = ours | _folders(store, wanted if only else manifest)
         spared = _maybe_being_built(store, {name: files for name, files in groups.items() if name not in used})
-        doomed = {name: file for group in groups.keys() - used - spared for name, file in groups[group].items()}
+        unused = {group for group in groups.keys() - used - spared if _is_ours(store, group, groups[group])}
+        doomed = {name: file for group in unused for name, file in groups[group].items()}
         if not dry_run:
             if only:
                 store.withdraw(manifest.assets.keys() - wanted.assets, manifest.sources.keys() - wanted.sources)
@@ -119,6 +123,14 @@ def _gather(recipe: Recipe, store: Store, manifest: Manifest, wanted: Manifest, 
         for name, inputs in find_inputs(recipe).items():
             folders.add(store.source_folder(source_key(recipe.sources[name], assets, inputs)))
     return folders
+
+
+def _is_ours(store: Store, group: str, files: Mapping[str, Listed]) -> bool:
+    """An asset's files may have any names, but its folder is named by their content."""
+    if not group.startswith("assets/"):
+        return True
+    digests = {name.removeprefix(f"{group}/"): digest_bytes(store.folder.read(name) or b"") for name in files}
+    return group == store.asset_folder(digest_json(digests))
 
 
 def _folders(store: Store, manifest: Manifest) -> set[str]:

@@ -160,9 +160,10 @@ class LocalFolder:
             lock.release()
 
     def _remove_leftovers(self) -> None:
-        # The store's folder may hold other things, so look only at our own places.
-        for place in ("", "sources/*/", "assets/*/"):
-            for leftover in Path(self.location).glob(f"{place}.*{TEMPORARY_SUFFIX}"):
+        # The store's folder may hold other things, such as a report that is being written.
+        key = "[0-9a-f]" * 32
+        for start in (".manifest.json.", f"sources/{key}/.", f"assets/{key}/."):
+            for leftover in Path(self.location).glob(f"{start}*{TEMPORARY_SUFFIX}"):
                 leftover.unlink(missing_ok=True)
 
     @contextmanager
