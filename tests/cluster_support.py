@@ -2,12 +2,13 @@
 
 import json
 import os
+import random
 import shutil
 import socket
 import subprocess
 import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -16,11 +17,17 @@ import numpy as np
 
 HOST = "127.0.0.1"
 KEY, SECRET = "dummy-key", "dummy-secret"
+_SERVICES = ("s3", "master", "volume", "filer")
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
+    """They lie below the ports that the system hands out, so nobody is given one before the server has bound it."""
+    ports = set()
+    while len(ports) < count:
+        port = random.SystemRandom().randrange(20_000, 32_000)
+        with suppress(OSError), socket.create_server((HOST, port)):
+            ports.add(port)
+    return list(ports)
 
 
 def wait_until(condition, what, seconds=300):
@@ -53,9 +60,7 @@ class S3Server:
 
     def __init__(self, folder):
         self.folder, self._process = Path(folder), None
-        services = [
-            f"{service}.port{grpc}" for service in ("s3", "master", "volume", "filer") for grpc in ("", ".grpc")
-        ]
+        services = [f"{service}.port{grpc}" for service in _SERVICES for grpc in ("", ".grpc")]
         self._ports = dict(zip(services, free_ports(len(services)), strict=True))
         self.port = self._ports["s3.port"]
         identity = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
@@ -79,11 +84,15 @@ class S3Server:
             "volume.max": 32,
         }
         command = [shutil.which("weed"), "server", *(f"-{flag}={value}" for flag, value in flags.items())]
+        # By default a bucket gets seven volumes, and a young server waits 15 s before it makes the second.
+        settings = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with open(self.folder / "log", "ab") as log:
-            self._process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+            self._process = subprocess.Popen(command, cwd=self.folder, env=settings, stdout=log, stderr=log)
         wait_until(self._is_ready, "SeaweedFS")
 
     def _is_ready(self):
+        from botocore.exceptions import BotoCoreError
+
         assert self._process.poll() is None, (self.folder / "log").read_text()[-2000:]
         time.sleep(0.2)
         try:
@@ -92,16 +101,18 @@ class S3Server:
             if not client.exists("test"):
                 client.mkdir("test")
             client.pipe_file("test/ready", b"ready")
-        except OSError:
+        except (OSError, BotoCoreError):
             return False
         return True
 
     def client(self):
-        """A connection of the test's own, which does not pass through a relay."""
+        """A connection of the test's own, past the relay. It retries: a new server can fail simultaneous uploads."""
         import s3fs
 
-        endpoint = f"http://{HOST}:{self.port}"
-        return s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=endpoint, use_listings_cache=False)
+        endpoint, config = f"http://{HOST}:{self.port}", {"retries": {"mode": "standard", "max_attempts": 8}}
+        return s3fs.S3FileSystem(
+            key=KEY, secret=SECRET, endpoint_url=endpoint, config_kwargs=config, use_listings_cache=False
+        )
 
     def files(self, url):
         prefix = url.removeprefix("s3://") + "/"
@@ -112,6 +123,9 @@ class S3Server:
         if self._process is not None:
             self._process.kill()
             self._process.wait()
+            for service in _SERVICES:  # No flag moves these sockets.
+                port = self._ports[f"{service}.port.grpc"]
+                Path(f"/tmp/seaweedfs-{service}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
 class Relay:
@@ -188,10 +202,10 @@ def s3_behind_relay(folder):
 
 def write_documents(path, count, *, shortest=20, longest=400, seed=0):
     """Write JSON lines of random letters, and return the texts."""
-    random = np.random.default_rng(seed)
+    chance = np.random.default_rng(seed)
     texts = [
-        random.integers(97, 123, length, np.uint8).tobytes().decode()
-        for length in random.integers(shortest, longest, count)
+        chance.integers(97, 123, length, np.uint8).tobytes().decode()
+        for length in chance.integers(shortest, longest, count)
     ]
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(f'{{"text": "{text}"}}\n' for text in texts))
@@ -209,6 +223,10 @@ def is_running(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def threads_named(prefix):
+    return {thread for thread in threading.enumerate() if thread.name.startswith(prefix)}
 
 
 class _SparseFile:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import fsspec
 import pytest
-from cluster_support import flip_byte, wait_until, write_documents
+from cluster_support import flip_byte, threads_named, wait_until, write_documents
 from support import built_recipe, fingerprint, take, write_recipe
 
 import batchloom
@@ -32,6 +32,10 @@ def blob(number, size=1000):
 def fetch(cache, number, size=1000):
     entry, data = blob(number, size)
     return cache.fetch(entry, lambda: [data])
+
+
+def wait_for_fetching():
+    wait_until(lambda: not threads_named("batchloom-fetch"), "fetching")
 
 
 def held(folder):
@@ -150,16 +154,18 @@ def test_threads_collate_the_right_batches_while_their_shards_are_evicted(stores
     local, remote = stores(tmp_path, 0.1)
     got = take(batchloom.Loader(remote, workers=3), 40)
     assert list(map(fingerprint, got)) == list(map(fingerprint, take(batchloom.Loader(local), 40)))
+    wait_for_fetching()
     assert max(downloads.values()) > 1
     assert caplog.text.count("shards will be downloaded many times") == 1
 
 
 def test_the_settings_that_the_warning_offers_download_each_shard_once(stores, tmp_path, downloads, caplog):
     take(batchloom.Loader(stores(tmp_path / "first")[1]), 1)
-    wait_until(lambda: caplog.records, "the warning")
+    wait_for_fetching()
     group, window = caplog.records[0].args[2:]
     downloads.clear()
-    list(batchloom.Loader(stores(tmp_path / "second", shuffle_shards=group, window=window)[1]))
+    for _ in batchloom.Loader(stores(tmp_path / "second", shuffle_shards=group, window=window)[1]):
+        wait_for_fetching()  # As during a training step. A fetcher that lags whole windows behind may fetch in vain.
     assert len(downloads) > 30 and set(downloads.values()) == {1}
 
 
@@ -167,9 +173,7 @@ def test_shards_are_fetched_before_their_turn_but_not_beyond_the_cache(stores, t
     loader = batchloom.Loader(stores(tmp_path, shuffle_shards=2, window=40)[1])
     batches = iter(loader)
     next(batches)
-    wait_until(
-        lambda: not any(thread.name.startswith("batchloom-fetch") for thread in threading.enumerate()), "fetching"
-    )
+    wait_for_fetching()
     fetched = sum(name.endswith(".shard") for name in downloads)
     assert 4 < fetched <= 8
     assert len(held(tmp_path)) == fetched + 1  # And the index: nothing has been evicted.

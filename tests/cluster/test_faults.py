@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from cluster_support import flip_byte, is_running, wait_until, write_documents
+from cluster_support import flip_byte, is_running, threads_named, wait_until, write_documents
 from support import built_recipe, fingerprint, store_files, take, token_source, write_jsonl, write_recipe
 
 import batchloom
@@ -74,6 +75,14 @@ def test_a_build_killed_at_random_moments_ends_as_a_clean_one(tmp_path, untroubl
     assert len(interrupted) >= 4
 
 
+def ignores_ctrl_c(process):
+    """A worker does once it has started. Only Linux tells."""
+    if sys.platform != "linux":
+        return True
+    ignored = re.search(r"SigIgn:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+    return int(ignored, 16) >> (signal.SIGINT - 1) & 1
+
+
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
 def test_a_signal_ends_the_build_and_all_its_workers(tmp_path, sent):
     source, _ = token_source(tmp_path, "a", [20] * 20_000, shard_bytes=500)
@@ -89,6 +98,7 @@ def test_a_signal_ends_the_build_and_all_its_workers(tmp_path, sent):
         try:
             wait_until(lambda: any(tmp_path.glob("store/sources/*/000008.receipt")), "the first shards")
             workers = psutil.Process(build.pid).children(recursive=True)
+            wait_until(lambda: all(map(ignores_ctrl_c, workers)), "every worker to start")
             # A terminal sends Ctrl-C to the whole group; the kernel kills just one process.
             (os.killpg if sent == signal.SIGINT else os.kill)(build.pid, sent)
             errors = build.communicate(timeout=300)[1]
@@ -222,6 +232,7 @@ def test_no_flipped_byte_gives_a_wrong_batch(tmp_path, untroubled):
     for trial in range(40):
         victim = chance.choice(files)
         sound = victim.read_bytes()
+        victim.unlink()  # A thread of an earlier loader may still read it, so it must not be cut short.
         victim.write_bytes(flip_byte(sound, chance.randrange(len(sound))))
         try:
             for batch, expected in zip(batchloom.Loader(recipe, workers=trial % 2), untroubled[1], strict=True):
@@ -229,7 +240,7 @@ def test_no_flipped_byte_gives_a_wrong_batch(tmp_path, untroubled):
         except StoreError as error:
             assert victim.name in str(error)
             refusals += 1
-        victim.unlink()  # A thread may still have it mapped, so it must not be cut short.
+        victim.unlink()
         victim.write_bytes(sound)
     assert refusals > 20
 
@@ -251,10 +262,10 @@ def test_an_error_in_a_loader_thread_comes_in_its_turn_and_skips_no_batch(tmp_pa
     expected = list(map(fingerprint, batchloom.Loader(recipe)))
     victim = max(tmp_path.rglob("*4.train.shard"))
     shutil.move(victim, tmp_path / "aside")
-    loader, got = batchloom.Loader(recipe, workers=2), []
+    loader, got, of_other_tests = batchloom.Loader(recipe, workers=2), [], threads_named("batchloom")
     with pytest.raises(StoreError, match="missing from the store"):
         got.extend(map(fingerprint, loader))
     assert loader.index == len(got)
-    wait_until(lambda: not any(thread.name.startswith("batchloom") for thread in threading.enumerate()), "the threads")
+    wait_until(lambda: threads_named("batchloom") <= of_other_tests, "the threads")
     shutil.move(tmp_path / "aside", victim)
     assert [*got, *map(fingerprint, loader)] == expected

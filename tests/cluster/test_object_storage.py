@@ -54,9 +54,9 @@ def local_files(folder):
     return {name: data for name, data in store_files(folder).items() if name != "build.lock"}
 
 
-def come_back_after(relay, drops):
+def come_back_when(relay, condition):
     def wait():
-        wait_until(lambda: relay.dropped >= drops, "retries")
+        wait_until(condition, "retries")
         relay.is_away = False
 
     threading.Thread(target=wait, daemon=True).start()
@@ -128,7 +128,7 @@ def test_a_loader_waits_out_an_outage_and_a_broken_download(big, relay, tmp_path
     batches = iter(batchloom.Loader(big.recipe(tmp_path), workers=2))
     got = take(batches, 5)
     relay.is_away = True
-    come_back_after(relay, 40)
+    come_back_when(relay, lambda: relay.dropped >= 40 and "Trying again" in caplog.text)
     got += take(batches, 80)
     assert "Trying again" in caplog.text and not relay.is_away
     relay.cut_after = 70_000
@@ -190,7 +190,7 @@ def test_a_build_waits_out_an_outage(server, relay, tmp_path, small_store):
     def go_away_once(_, done, total):
         if done and not relay.dropped:
             relay.is_away = True
-            come_back_after(relay, 7)
+            come_back_when(relay, lambda: relay.dropped >= 7)
 
     batchloom.build(small_recipe(tmp_path, store=(url := new_url())), workers=1, progress=go_away_once)
     assert relay.dropped >= 7 and server.files(url) == small_store

@@ -2,11 +2,13 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 from contextlib import suppress
 from ipaddress import ip_address
+from unittest import mock
 
 import psutil
 import pytest
@@ -66,7 +68,7 @@ def test_a_private_cluster_stays_on_loopback_builds_the_same_bytes_and_ends(tmp_
 
     def look_around(*_):
         for process in set(psutil.Process().children(recursive=True)) - before:
-            with suppress(psutil.NoSuchProcess):
+            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # Either, for one that is just ending.
                 started.add(process)
                 commands.update(map(os.path.basename, process.cmdline()))
                 addresses.update(end for link in process.net_connections() for end in (link.laddr, link.raddr) if end)
@@ -80,20 +82,26 @@ def test_a_private_cluster_stays_on_loopback_builds_the_same_bytes_and_ends(tmp_
     wait_until(lambda: not any(map(is_running, started)), "Ray to end")
 
 
-def test_the_store_is_the_same_when_a_worker_is_killed_halfway(cluster, tmp_path):
-    (address, head), (expected, recipe), killed = cluster, make_recipes(tmp_path, 1000), []
+def test_the_store_is_the_same_when_a_worker_is_killed_halfway(cluster, tmp_path, monkeypatch):
+    (address, head), (expected, recipe), note = cluster, make_recipes(tmp_path, 400), tmp_path / "killed"
 
-    def kill_a_busy_worker(_, done, total):
-        if not killed and done > total / 2:
-            for process in head.children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    if not killed and "ray::_run_on_worker" in process.cmdline():
-                        process.kill()
-                        killed.append(process)
+    def die_instead_of_renaming(written, _):
+        note.write_text(os.path.basename(written))
+        os.kill(os.getpid(), signal.SIGKILL)
 
-    batchloom.build(recipe, engine="ray", address=address, workers=40, progress=kill_a_busy_worker)
-    assert killed and store_files(tmp_path / "ray") == expected
-    assert head.is_running()
+    def run_or_die_once(job, version):
+        from batchloom.builder.ray_engine import _run_on_worker
+
+        if job.number != 5 or note.exists():
+            return _run_on_worker(job, version)
+        with mock.patch("batchloom.files.os", wraps=os, replace=die_instead_of_renaming):
+            return _run_on_worker(job, version)
+
+    monkeypatch.setattr("batchloom.builder.ray_engine._run_on_worker", run_or_die_once)
+    batchloom.build(recipe, engine="ray", address=address)
+    assert note.read_text().startswith(".000005.train.shard.")
+    assert store_files(tmp_path / "ray") == expected
+    assert is_running(head)
 
 
 def test_the_command_line_builds_on_a_cluster_and_names_a_bad_record(cluster, tmp_path, cli):
