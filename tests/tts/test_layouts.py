@@ -20,7 +20,7 @@ from tts_support import (
 )
 
 import batchloom
-from batchloom.errors import RecipeError
+from batchloom.errors import ModelError, RecipeError
 from batchloom.kinds.tts_layout import SpeechTokens, add_speech_tokens, delayed, undelayed
 
 SOME = [("Hello <laugh>.", [1, 10, 2]), ({"transcript": "Hi", "voice_description": "a calm voice"}, [31, 0])]
@@ -220,6 +220,21 @@ def test_every_audio_format_of_speech_gives_the_same_sample(tmp_path):
 def test_options_that_do_not_go_together_are_refused(tmp_path, options, message):
     with pytest.raises(RecipeError, match=message):
         batchloom.Recipe.load(tts_recipe(tmp_path, DIGITS, **options))
+
+
+def test_a_transformers_model_is_refused_blocks_of_codes(tmp_path):
+    recipe = tts_recipe(tmp_path, DIGITS, codes="block", top={"train": {"model": str(tmp_path / "llama")}})
+    with pytest.raises(RecipeError, match="never see"):
+        batchloom.build(recipe)
+    recipe = tts_recipe(tmp_path, write_codes(tmp_path / "d", SOME), codes="block")
+    with pytest.raises(ModelError, match="never see"):
+        built(recipe)[1].batch_at(0).for_model(None)
+
+
+@pytest.mark.parametrize(("fields", "expected"), [({}, "said"), ({"text": "text"}, "other")])
+def test_a_samples_transcript_goes_before_an_unknown_key_called_text(tmp_path, fields, expected):
+    folder = write_codes(tmp_path / "d", [({"text": "other", "transcript": "said"}, [1])])
+    assert sample_texts(built(tts_recipe(tmp_path, folder, fields=fields))[1]) == [utterance(expected, [1])]
 
 
 def test_all_sources_arrange_their_codes_alike(tmp_path):

@@ -30,6 +30,7 @@ def transcripts(recipe):
         ("en", "$1, $2.50 or $3 million", "one dollar, two dollars and fifty cents or three million dollars"),
         ("en", "at 9:05, agent 007's MP3", "at nine oh five, agent zero zero seven's MP three"),
         ("en", "pages 3-4, 2.0 or 1.50", "pages three-four, two point zero or one point five zero"),
+        ("en", "at 5:30pm, two 6s", "at five thirty pm, two sixes"),
         ("unknown", "2 <laugh>", "two <laugh>"),
         ("de-AT", "1.000 und 2,5 %", "eintausend und zwei Komma fünf Prozent"),
         ("fr", "80 ans", "quatre-vingts ans"),

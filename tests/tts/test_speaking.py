@@ -96,6 +96,8 @@ def test_a_run_of_ready_made_codes_speaks_once_it_is_given_the_codec(tmp_path):
     run = trained(tmp_path, write_codes(tmp_path / "d", [("a", [1, 2, 3])]), BLOCK_MODEL, 1)
     with pytest.raises(ModelError, match="--codec"):
         batchloom.speak(run, "a")
+    with pytest.raises(ModelError, match="once it is fitted"):
+        batchloom.speak(run, "a", codec="builtin")
     with pytest.raises(UsageError, match="reference clip"):
         batchloom.speak(run, "a", reference_text="b")
     assert batchloom.speak(run, "a", codec=tmp_path / "codec", max_seconds=0.02).seconds == 0.02
@@ -107,6 +109,14 @@ def test_a_recipe_takes_its_codec_and_tokenizer_from_a_run(words, tmp_path):
     loader = built(tts_recipe(tmp_path, DIGITS, codec=run, form="rl", top={"tokenizer": tokenizer}))[1]
     assert loader.tokenizer.vocab == batchloom.Tokenizer.load(tokenizer).vocab
     assert loader.batch_at(0).prompt_speech_ids[0] == codes_of(run, SPEECH / "audio/zero-en-us.flac").ravel().tolist()
+
+
+def test_fitting_other_codes_for_a_later_stage_warns(words, tmp_path, caplog):
+    later = {"train": {"model": {"init": trained(tmp_path, words / "m.jsonl", BLOCK_MODEL, 1)}}}
+    built(tts_recipe(tmp_path / "same", words / "m.jsonl", codec=CODEC, top=later))
+    assert "has learnt" not in caplog.text
+    built(tts_recipe(tmp_path / "other", DIGITS, codec=CODEC, top=later))
+    assert "has learnt" in caplog.text
 
 
 @pytest.mark.parametrize("source", [{}, {"codes": "block", "delay": True}, {"form": "rl"}, {"form": "pretraining"}])

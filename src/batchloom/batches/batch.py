@@ -118,6 +118,11 @@ class Batch(BaseBatch):
                 f"A transformers model reads token ids, and the block '{block.spec.name}' has no `tokens` input. "
                 "Use a model that takes `batch.inputs`, such as the block transformer."
             )
+        if self.codes_per_second and any("codes" in block.inputs for blocks in self.contents or () for block in blocks):
+            raise ModelError(
+                "A transformers model reads only tokens and would never see (T, K) codes. "
+                "Remove `codes: block` and `delay` from the sources, or use the block transformer."
+            )
         return model_arguments(self, model)
 
     def visible_ranges(self) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,10 +1,13 @@
 """The recipe's codec as an asset: loaded, fitted on the training audio, or only described."""
 
+import logging
 import os
 from collections.abc import Mapping
+from pathlib import Path
 
 from batchloom.audio.codec_options import BUILTIN, CodecOptions
-from batchloom.audio.codecs import Codec, DescribedCodec, load_codec
+from batchloom.audio.codecs import Codec, DescribedCodec, MelCodec, load_codec
+from batchloom.audio.codecs.base import DESCRIPTION_FILE
 from batchloom.audio.codecs.loading import local_files
 from batchloom.builder.assets import AssetPlan, Facts, Workshop
 from batchloom.builder.codec_fitting import fit_codec
@@ -16,13 +19,20 @@ from batchloom.kinds.tts_options import TtsOptions
 from batchloom.readers import resolve
 from batchloom.recipe import Recipe
 
+logger = logging.getLogger(__name__)
+
 
 def plan_codec(recipe: Recipe) -> AssetPlan:
     options = recipe.codec or CodecOptions()
     sources = {name: source for name, source in sorted(recipe.sources.items()) if isinstance(source, TtsOptions)}
     if recipe.batch.layout == "packed" and any(source.is_prompts for source in sources.values()):
         raise RecipeError("Prompts are continued one to a row. Set `batch.layout` to padded or bucketed.")
-    arrangement = _arrangement(sources)
+    arrangement, model = _arrangement(sources), recipe.train.model if recipe.train else None
+    if arrangement["codes"] == "block" and model and model.kind == "transformers":
+        raise RecipeError(
+            "A transformers model reads only tokens and would never see (T, K) codes. "
+            "Remove `codes: block` and `delay` from the sources, or train the block transformer."
+        )
     settings = options.model_dump(mode="json", exclude_defaults=True)
     path = options.path or BUILTIN
     if os.path.isabs(path):
@@ -46,6 +56,8 @@ def plan_codec(recipe: Recipe) -> AssetPlan:
             codec = load_codec(local if is_local else path, codebooks=options.codebooks)
         else:
             codec = _fitted_or_described(options, sources, recipe.base, workshop)
+            if isinstance(codec, MelCodec) and model and model.init:
+                _warn_of_other_codes(codec, model.init, recipe.base)
         facts: Facts = {
             **arrangement,
             "type": codec.type_name,
@@ -70,6 +82,19 @@ def _arrangement(sources: Mapping[str, TtsOptions]) -> Facts:
         )
     ((codes, delay),) = names
     return {"codes": codes, "delay": int(delay)}
+
+
+def _warn_of_other_codes(codec: Codec, run: str, base: str) -> None:
+    """A new fit keeps the code tokens' ids and changes what they sound like, so training alone would not notice."""
+    folder = resolve(run, base)
+    earlier = {os.path.basename(file): file for file in local_files(folder)}
+    if (
+        DESCRIPTION_FILE in earlier
+        and {name: Path(file).read_bytes() for name, file in earlier.items()} != codec.files()
+    ):
+        logger.warning(
+            "The new codec's codes are not those that %s has learnt. To keep them, set `codec: %s`.", run, run
+        )
 
 
 def _holding(content: str, sources: Mapping[str, TtsOptions], inputs: Mapping[str, SourceInputs]) -> list[str]:

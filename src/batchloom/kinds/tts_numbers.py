@@ -53,7 +53,7 @@ def _pattern(language: str) -> re.Pattern[str]:
     percent = r"(?P<percent>\s?%)?"
     if language != "en":
         return re.compile(number + percent)
-    ending = r"(?:(?P<ordinal>st|nd|rd|th)\b|:(?P<minutes>[0-5]\d)\b|(?P<plural>s)\b)?"
+    ending = r"(?:(?P<ordinal>st|nd|rd|th)\b|:(?P<minutes>[0-5]\d)(?!\d)|(?P<plural>s)\b)?"
     scale = r"(?(money)(?P<scale> (?:thousand|[mb]illion|trillion)\b)?)"
     return re.compile(rf"(?P<money>[$€£])?{number}{ending}{scale}{percent}")
 
@@ -93,4 +93,4 @@ def _english(match: re.Match[str], say: _Say) -> str:
         return " and ".join(amounts + [f"{say(cents)} {one_part if cents == 1 else parts}"] * (cents > 0))
     is_bare = len(match["whole"]) == 4 and not (fraction or match["minus"] or match["percent"])
     words = say(int(digits), "year") if is_bare and 1100 <= int(digits) < 2100 else _plain(match, say)
-    return re.sub("y$", "ie", words) + "s" if match["plural"] else words
+    return re.sub("x$", "xe", re.sub("y$", "ie", words)) + "s" if match["plural"] else words

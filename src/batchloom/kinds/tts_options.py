@@ -65,6 +65,17 @@ class TtsOptions(ClipOptions, BlockFamilyOptions):
     def family(self) -> str:
         return "prompts" if self.is_prompts else "blocks" if self.codes == "block" or self.drop_blocks else "tokens"
 
+    def find(self, record: dict[str, Any], field: str) -> Any:
+        """Beside `wav_path`, `transcript` comes first: in that format, `text` is an unknown key."""
+        if (
+            field == "text"
+            and "wav_path" in record
+            and record.get("transcript")
+            and "transcript" in self.names_of(field)
+        ):
+            return record["transcript"]
+        return super().find(record, field)
+
     def language(self, record: dict[str, Any]) -> str:
         language = super().language(record)
         return self.default_language or language if language == "unknown" else language

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from batchloom.audio.codec_options import BUILTIN
 from batchloom.audio.codecs.base import DESCRIPTION_FILE, FORMAT_VERSION, Codec, DescribedCodec
 from batchloom.audio.codecs.mel import MelCodec
 from batchloom.errors import ModelError
@@ -28,6 +29,10 @@ def load_codec(
     if isinstance(source, Mapping):
         return _from_files(source, "The stored codec", codebooks, device)
     name = os.fspath(source)
+    if name == BUILTIN:
+        raise ModelError(
+            "The built-in codec exists only once it is fitted. Give the folder of its run, or a saved one."
+        )
     files = {os.path.basename(file): file for file in local_files(name)}
     if DESCRIPTION_FILE in files:
         return _from_files({key: Path(file).read_bytes() for key, file in files.items()}, name, codebooks, device)

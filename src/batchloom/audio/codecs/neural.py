@@ -90,7 +90,7 @@ class NeuralCodec(Codec):
         except Exception as error:  # Anything from a damaged file to a network failure.
             cause = str(error).strip().split("\n")[0]
             raise ModelError(
-                f"The codec '{name}' cannot be loaded: {cause} Give `builtin`, a hub name or a folder."
+                f"The codec '{name}' cannot be loaded: {cause} Give a codec's hub name or folder."
             ) from error
         if missing := sorted(report["missing_keys"]):
             raise ModelError(
