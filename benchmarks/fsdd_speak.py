@@ -1,6 +1,6 @@
 """Train examples/fsdd_speak.yaml, speak each digit 10 times, and count how many a digit recogniser gets right.
 
-    python benchmarks/fsdd_speak.py WORK --recognizer RUN [--data FOLDER]
+    python benchmarks/fsdd_speak.py WORK --recognizer RUN [--data FOLDER] [--seeds 0 1 2]
 
 RUN is the result of training examples/fsdd.yaml. FOLDER holds train.jsonl and test.jsonl; by default it is speech/fsdd
 under BATCHLOOM_TEST_DATA. The same recogniser also scores the real test clips, and their round trip through the codec.
@@ -36,16 +36,23 @@ def accuracy(recognizer, clips, sample_rate, words):
     return sum(transcript.text.strip() == word for transcript, word in zip(heard, words, strict=True)) / len(words)
 
 
-def score(run, recognizer, data):
-    codec, words = load_codec(run), DIGITS * 10
-    spoken = batchloom.speak(run, words, max_seconds=3, seed=0)
+def score_speech(run, recognizer, seed):
+    words = DIGITS * 10
+    spoken = batchloom.speak(run, words, max_seconds=3, seed=seed)
+    return {
+        "seed": seed,
+        "spoken_right": accuracy(recognizer, [speech.samples for speech in spoken], spoken[0].sample_rate, words),
+        "spoken_distinct": len({speech.codes.tobytes() for speech in spoken}),
+        "spoken_stopped": sum(speech.stopped for speech in spoken),
+    }
+
+
+def score_real_clips(run, recognizer, data):
+    codec = load_codec(run)
     tests = [json.loads(line) for line in (data / "test.jsonl").read_text().splitlines()]
     real = [read_audio(data / test["audio_filepath"], sample_rate=codec.sample_rate).samples for test in tests]
     truth, rate = [test["text"] for test in tests], codec.sample_rate
     return {
-        "spoken_right": accuracy(recognizer, [speech.samples for speech in spoken], rate, words),
-        "spoken_distinct": len({speech.codes.tobytes() for speech in spoken}),
-        "spoken_stopped": sum(speech.stopped for speech in spoken),
         "round_trip_right": accuracy(recognizer, [codec.decode(codec.encode(clip)) for clip in real], rate, truth),
         "real_right": accuracy(recognizer, real, rate, truth),
     }
@@ -56,6 +63,7 @@ def main():
     parser.add_argument("work", type=Path)
     parser.add_argument("--recognizer", help="without it, the model is only trained")
     parser.add_argument("--data", type=Path, default=Path(os.environ.get("BATCHLOOM_TEST_DATA", "."), "speech/fsdd"))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="100 digits are spoken with each")
     arguments = parser.parse_args()
     work, data = arguments.work.resolve(), arguments.data.resolve()
     recipe = example_recipe(data, work)
@@ -69,7 +77,10 @@ def main():
     timed("fit the codec and build", lambda: batchloom.build(recipe, workers=1))
     timed("train", lambda: batchloom.train(recipe, work / "run", device="cpu"))
     if arguments.recognizer:
-        print(json.dumps(score(work / "run", load_recognizer(arguments.recognizer), data)))
+        recognizer = load_recognizer(arguments.recognizer)
+        for seed in arguments.seeds:
+            print(json.dumps(score_speech(work / "run", recognizer, seed)), flush=True)
+        print(json.dumps(score_real_clips(work / "run", recognizer, data)))
 
 
 if __name__ == "__main__":
