@@ -1,18 +1,16 @@
 """A transformers CTC model, with its feature extractor and its labels."""
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoFeatureExtractor, AutoModelForCTC, AutoTokenizer
-from transformers.utils import logging
 
 from batchloom.ctc import Vocabulary
 from batchloom.errors import ModelError
 from batchloom.jit import Array
+from batchloom.quiet import quiet_transformers
 
 _SHORTEST_SECONDS = 0.1  # The first convolutions fail on a clip shorter than their kernels.
 _PROBE_SECONDS = 1.28  # A whole number of frames at every usual frame rate.
@@ -44,22 +42,11 @@ class HubRecognizer:
             return np.asarray(self._model(**inputs).logits[0].float().log_softmax(-1).cpu())
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hold back the report on missing weights, which alarms users about one that only training needs."""
-    with ExitStack() as undo:
-        undo.callback(logging.set_verbosity, logging.get_verbosity())
-        logging.set_verbosity_error()
-        if logging.is_progress_bar_enabled():
-            undo.callback(logging.enable_progress_bar)
-            logging.disable_progress_bar()
-        yield
-
-
 def _load(name: str) -> tuple[Any, Any, Any]:
     remedy = "Give a speech run, a .nemo file, or the hub name or folder of a transformers CTC model."
     try:
-        with _quietly():
+        # Its report on missing weights alarms users about one that only training needs.
+        with quiet_transformers(warnings=False):
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             model, report = AutoModelForCTC.from_pretrained(
                 name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True

@@ -9,7 +9,6 @@ Nothing is pickled. A checkpoint is written under a temporary name and renamed, 
 """
 
 import json
-import os
 import re
 import shutil
 from collections.abc import Mapping
@@ -19,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from batchloom.errors import ModelError
-from batchloom.files import TEMPORARY_SUFFIX, StrPath, atomic_path, write_atomic
+from batchloom.files import TEMPORARY_SUFFIX, StrPath, atomic_path, sync_folder, write_atomic
 from batchloom.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -164,12 +163,7 @@ class Run:
                 "same command again."
             ) from error
         temporary.rename(final)
-        if os.name == "posix":  # The new name must be on the disk before an older checkpoint leaves it.
-            folder = os.open(final.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        sync_folder(final.parent)  # The new name must be on the disk before an older checkpoint leaves it.
         for old in self.checkpoints()[:-keep]:
             # Renamed first, so that no half-deleted checkpoint is ever visible.
             shutil.rmtree(old.path.rename(old.path.with_suffix(TEMPORARY_SUFFIX)))

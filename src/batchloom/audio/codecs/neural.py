@@ -12,6 +12,7 @@ import torch
 from batchloom.audio.codecs.base import Codec
 from batchloom.errors import ModelError
 from batchloom.jit import Array
+from batchloom.quiet import quiet_transformers
 
 # Convolutions need some context, so shorter input is padded and the surplus is cut from the result.
 _LEAST_FRAMES = 8
@@ -80,7 +81,7 @@ class NeuralCodec(Codec):
         from transformers import AutoConfig, AutoModel
 
         try:
-            with _without_progress_bars():
+            with quiet_transformers():
                 _family_of(AutoConfig.from_pretrained(name, trust_remote_code=False), name)
                 model, report = AutoModel.from_pretrained(
                     name, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
@@ -152,16 +153,3 @@ def _one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    from transformers.utils import logging
-
-    enabled = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if enabled:
-            logging.enable_progress_bar()
