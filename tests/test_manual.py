@@ -1,10 +1,12 @@
-"""The README's example runs, and the manual's links lead somewhere."""
+"""The README's example runs, the example recipes load, and the manual's links lead somewhere."""
 
 import re
 from pathlib import Path
 
 import pytest
 from support import write_jsonl
+
+from batchloom import Recipe
 
 ROOT = Path(__file__).parent.parent
 
@@ -34,3 +36,9 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
+def test_example_recipes_are_valid_and_survive_a_round_trip(path):
+    recipe = Recipe.load(path)
+    assert Recipe.load(recipe.to_dict(), base=recipe.base).sources == recipe.sources

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from multiprocessing import resource_tracker
 
 from batchloom.builder.jobs import Job, run_job
 from batchloom.errors import BatchloomError
@@ -52,9 +53,11 @@ def local_executor(workers: int) -> Iterator[Submit]:
         nonlocal text_bytes
         options = job.task.options
         if options.kind != "text" or options.special_tokens == "parse":
-            return processes().submit(run_job, job)
+            return _submit_to_process(processes(), job)
         text_bytes += sum(chunk.size for _, _, chunk in job.chunks)
-        return (threads if text_bytes <= _TEXT_BYTES_FOR_THREADS else processes)().submit(run_job, job)
+        if text_bytes <= _TEXT_BYTES_FOR_THREADS:
+            return threads().submit(run_job, job)
+        return _submit_to_process(processes(), job)
 
     with pools:
         yield submit
@@ -76,6 +79,18 @@ def _process_pool(workers: int) -> Iterator[Executor]:
         ) from error
     finally:
         pool.shutdown(kill_workers=True)
+
+
+def _submit_to_process(pool: Executor, job: Job) -> "Future[None]":
+    """A worker that this starts inherits the blocked signal, so Ctrl-C cannot break into its imports."""
+    if os.name != "posix":
+        return pool.submit(run_job, job)
+    resource_tracker.ensure_running()  # Starting it would lift the block.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        return pool.submit(run_job, job)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _start_worker(parent: int) -> None:
