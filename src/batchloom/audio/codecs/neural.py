@@ -111,7 +111,7 @@ class NeuralCodec(Codec):
             return cls.from_pretrained(folder, codebooks=codebooks, device=device)
 
     def _weights(self) -> dict[str, bytes]:
-        with tempfile.TemporaryDirectory() as folder, _without_progress_bars():
+        with tempfile.TemporaryDirectory() as folder, quiet_transformers():
             self.model.save_pretrained(folder)
             return {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir())}
 
