@@ -129,7 +129,10 @@ def digest_files(locations: Sequence[str], *, reread: bool = False) -> list[str]
 
         def digest(location: str) -> str:
             stamp = _stamp(location)
-            found = (None if reread else known.get(stamp or "")) or digest_file(location)
+            if reread or (found := known.get(stamp or "")) is None:
+                found = digest_file(location)
+                if _stamp(location) != stamp:  # It changed meanwhile, so nobody knows which version was read.
+                    stamp = None
             if stamp is not None:
                 settled[stamp] = found
             return found

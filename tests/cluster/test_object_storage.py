@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -54,6 +55,17 @@ def local_files(folder):
     return {name: data for name, data in store_files(folder).items() if name != "build.lock"}
 
 
+def overwrite(server, url, data):
+    """Write until it lasts: a young SeaweedFS has been seen to go back to an object's earlier content."""
+
+    def lasts():
+        server.client().pipe_file(url, data)
+        time.sleep(1)
+        return server.client().cat_file(url) == data
+
+    wait_until(lasts, "the new content")
+
+
 def come_back_when(relay, condition):
     def wait():
         wait_until(condition, "retries")
@@ -98,7 +110,8 @@ def test_inputs_and_store_at_urls_give_the_bytes_of_a_local_build(server, tmp_pa
         return {name: SOURCE | {"path": path, "validation": 0.1} for name, path in paths.items()}
 
     inputs, store = new_url(), new_url()
-    server.client().put(str(tmp_path / "data"), f"{inputs}/data", recursive=True)
+    for name, data in store_files(tmp_path / "data").items():  # In turn: a new server stalls on simultaneous uploads.
+        server.client().pipe_file(f"{inputs}/data/{name}", data)
     local = built_recipe(tmp_path, sources=sources(tmp_path), store="local")
     remote = write_recipe(tmp_path, "remote.yaml", sources=sources(inputs), store=store)
     batchloom.build(remote, workers=2)
@@ -106,7 +119,7 @@ def test_inputs_and_store_at_urls_give_the_bytes_of_a_local_build(server, tmp_pa
     assert list(map(fingerprint, batchloom.Loader(remote))) == list(map(fingerprint, batchloom.Loader(local)))
 
     assert not any(source.rebuilt for source in batchloom.build(remote).sources.values())
-    server.client().pipe_file(f"{inputs}/data/a.jsonl", b'{"text": "new"}\n')
+    overwrite(server, f"{inputs}/data/a.jsonl", b'{"text": "new"}\n')
     with pytest.raises(StoreError, match=r"a\.jsonl has changed"):
         batchloom.Loader(remote)
 

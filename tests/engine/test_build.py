@@ -10,7 +10,7 @@ import pytest
 from support import built_recipe, fingerprint, store_files, token_source, write_jsonl, write_recipe
 
 import batchloom
-from batchloom import BatchloomError, Loader, Recipe
+from batchloom import BatchloomError, Loader, Recipe, files
 
 EOS = 256
 
@@ -32,9 +32,9 @@ def test_a_script_without_a_main_guard_builds_the_same_bytes_on_two_processes(tm
         "import batchloom\nprint('once')\nbatchloom.build('two/recipe.yaml', workers=2)"
     )
     assert subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True) == "once\n"
-    files = store_files(tmp_path / "one" / ".batchloom")
-    assert files == store_files(tmp_path / "two" / ".batchloom")
-    assert sum(name.endswith(".train.shard") for name in files) > 5
+    stored = store_files(tmp_path / "one" / ".batchloom")
+    assert stored == store_files(tmp_path / "two" / ".batchloom")
+    assert sum(name.endswith(".train.shard") for name in stored) > 5
 
 
 def test_an_interrupted_build_continues_from_its_finished_shards(tmp_path):
@@ -272,3 +272,11 @@ def test_show_gives_origins_and_marks_trained_text_without_obeying_it(tmp_path, 
         1,
         "Error: There is no batch 1 in pass 0. They run from 0 to 0.\n",
     )
+
+
+def test_a_digest_is_not_remembered_for_a_file_that_changed_while_it_was_read(tmp_path, monkeypatch):
+    path, stamps = tmp_path / "a.txt", iter(["first", "second", "first", "first"])
+    monkeypatch.setattr(files, "_stamp", lambda location: next(stamps))
+    for content in (b"second version", b"first version"):
+        path.write_bytes(content)
+        assert files.digest_files([str(path)]) == [files.digest_bytes(content)]
