@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import ir
+from numba.core import cgutils
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -27,3 +29,11 @@ def compile_with(function: Function, **options: Any) -> Function:
         return cast(Function, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # Neither the package's folder nor the user's cache is writable.
         return cast(Function, numba.njit(**options)(function))
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    """For an intrinsic: add the instruction that starts loading the cache line at a byte pointer."""
+    option = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, option, option, option])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [pointer, option(0), option(3), option(1)])  # To read, into every level, as data.

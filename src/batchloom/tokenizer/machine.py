@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from batchloom.files import digest_bytes
-from batchloom.jit import Function, compile_with
+from batchloom.jit import Function, compile_with, emit_prefetch
 
 LANES = 16
 """How many elements a vector operation reads."""
@@ -86,10 +86,7 @@ def _leading_letters(typing_context: Any, data: Any, place: Any) -> Any:
 def _prefetch(typing_context: Any, array: Any, place: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = builder.bitcast(_address(context, builder, signature, arguments), cgutils.voidptr_t)
-        option = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, option, option, option])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, option(0), option(3), option(1)])  # To read, into every level, as data.
+        emit_prefetch(builder, address)
         return context.get_dummy_value()
 
     return types.void(array, types.int64), generate
