@@ -40,11 +40,14 @@ class Resumer:
         self._changed: State | None = None
 
     def save(self, position: Position) -> dict[str, Any]:
+        changed = self._changed if self.stream.change_in(position.epoch) else None
+        return self._state_at(position, self.stream, changed).to_dict()
+
+    def _state_at(self, position: Position, stream: Stream, changed: State | None) -> State:
         epoch, _, window, _ = position
-        changed = self._changed if self.stream.change_in(epoch) else None
         if changed and changed.change and window < changed.change.window:
-            return changed.model_copy(update=position._asdict()).to_dict()
-        starts, stops = self.stream.cursors(epoch, window), self.stream.cursors(epoch, window + 1)
+            return changed.model_copy(update=position._asdict())
+        starts, stops = stream.cursors(epoch, window), stream.cursors(epoch, window + 1)
         change = changed and changed.change and changed.change.model_copy(update={"carried": None})
         sources, tokens = {}, change.tokens if change else 0
         for (name, source), start, stop in zip(self._description.sources.items(), starts, stops, strict=True):
@@ -52,7 +55,7 @@ class Resumer:
             sources[name] = source.model_copy(update={"cursor": start, "take": stop - start, "since": since})
             tokens += (stop - (since or 0)) * counts.tokens // max(counts.pieces, 1)
         values = {**position._asdict(), "sources": sources, "tokens": tokens, "change": change}
-        return self._description.model_copy(update=values).to_dict()
+        return self._description.model_copy(update=values)
 
     def load(self, values: Mapping[str, Any], *, allow_changes: bool) -> Position:
         """Switch to the stream that continues a state, and return the position in it. A refusal changes nothing."""
@@ -83,7 +86,7 @@ class Resumer:
             raise StateError("A validation pass cannot change half-way. Start it again with a new loader.")
         if old.index == 0:  # A pass that has not begun owes nothing.
             epoch = 0 if self._built.recipe.is_weighted else old.epoch
-            return State.from_dict(Resumer(self._built, self._sources, self._split).save(Position(epoch, 0, 0, 0)))
+            return self._state_at(Position(epoch, 0, 0, 0), self._plain, None)
         earlier = self._earlier_recipe(old.batch)
         is_open, tokens, sources = old.offset > 0, old.tokens, {}
         for name, saved in old.sources.items():
